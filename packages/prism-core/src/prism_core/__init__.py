@@ -1,0 +1,33 @@
+"""The maths of PRISM. Axes: B prompts, G completions, N rewards, K branches, T tokens, V vocabulary."""
+
+from prism_core.advantages import (
+    frontier_advantages,
+    gdpo_advantages,
+    group_advantages,
+    product_advantages,
+    sum_advantages,
+)
+from prism_core.failure import NegativeWeighting, failure_scores, negative_advantages
+from prism_core.losses import branch_loss, clipped_loss, kl_divergence, kl_estimate, token_logprobs
+from prism_core.mixture import DEFAULT_GAMMA, compose_logits, mix, mixture_alpha, sample_weights
+
+__all__ = [
+    "DEFAULT_GAMMA",
+    "NegativeWeighting",
+    "branch_loss",
+    "clipped_loss",
+    "compose_logits",
+    "failure_scores",
+    "frontier_advantages",
+    "gdpo_advantages",
+    "group_advantages",
+    "kl_divergence",
+    "kl_estimate",
+    "mix",
+    "mixture_alpha",
+    "negative_advantages",
+    "product_advantages",
+    "sample_weights",
+    "sum_advantages",
+    "token_logprobs",
+]

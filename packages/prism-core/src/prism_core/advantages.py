@@ -1,0 +1,89 @@
+"""Advantages from grouped rewards. NaN marks a missing reward; results are at least float32."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from prism_core.tensors import check_groups, check_shape, widen
+
+Weights = Tensor | Sequence[float] | None
+
+
+def standardize(values: Tensor, dim: int) -> Tensor:
+    """z(x) = (x − mean) / (std + 1e-4) along `dim`, with Bessel's correction, as in TRL.
+
+    NaNs are left out and get 0. Constant values, or fewer than two, give exact zeros and finite gradients.
+    """
+    values = widen(values)
+    present = ~values.isnan()
+    # Measured from one of its own members, a constant group is exactly zero before any rounding.
+    anchor = torch.where(present, values, -torch.inf).amax(dim, keepdim=True).detach()
+    shifted = torch.where(present, values - anchor, 0)
+    count = present.sum(dim, keepdim=True)
+    centered = torch.where(present, shifted - shifted.sum(dim, keepdim=True) / count.clamp(min=1), 0)
+    std = torch.linalg.vector_norm(centered, dim=dim, keepdim=True) / (count - 1).clamp(min=1).to(values).sqrt()
+    return centered / (std + 1e-4)
+
+
+def fill_missing(terms: Tensor, present: Tensor, neutral: float) -> Tensor:
+    """Give each absent term [B,G,N] its group's mean, or `neutral` if the whole group lacks it."""
+    terms = widen(terms)
+    anchor = torch.where(present, terms, -torch.inf).amax(1, keepdim=True).detach()
+    anchor = torch.where(present.any(1, keepdim=True), anchor, neutral)
+    spread = torch.where(present, terms - anchor, 0).sum(1, keepdim=True)
+    return torch.where(present, terms, anchor + spread / present.sum(1, keepdim=True).clamp(min=1))
+
+
+def standardize_scored(values: Tensor, present: Tensor) -> Tensor:
+    """z within each group of `values` [B,G], leaving out completions that have no reward at all."""
+    return standardize(torch.where(present.any(-1), values, torch.nan), 1)
+
+
+def _weighted_sum(terms: Tensor, weights: Weights) -> Tensor:
+    if weights is None:
+        return terms.sum(-1)
+    weights = torch.as_tensor(weights, dtype=terms.dtype, device=terms.device)
+    check_shape("weights", weights, (terms.shape[2],), (terms.shape[0], terms.shape[2]))
+    return (terms * weights.unsqueeze(-2)).sum(-1)
+
+
+def group_advantages(rewards: Tensor) -> Tensor:
+    """Aₖ = z(rₖ) within each group, one per positive branch (the paper's). [B,G,N] -> [B,G,N]."""
+    check_groups("rewards", rewards)
+    return standardize(rewards, 1)
+
+
+def sum_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
+    """GRPO-Sum: z(Σₖ wₖrₖ). [B,G,N] -> [B,G]; `weights` is [N] or [B,N], and 1 if left out."""
+    check_groups("rewards", rewards)
+    present = ~rewards.isnan()
+    return standardize_scored(_weighted_sum(fill_missing(rewards, present, 0.0), weights), present)
+
+
+def product_advantages(rewards: Tensor) -> Tensor:
+    """GRPO-Product: z(Πₖ rₖ), for rewards already in [0, 1]. The formula is ours. [B,G,N] -> [B,G]."""
+    check_groups("rewards", rewards)
+    if not torch.compiler.is_compiling() and ((rewards < 0) | (rewards > 1)).any():
+        raise ValueError("rewards must lie in [0, 1] for a product: map each by its bounds or a sigmoid first")
+    present = ~rewards.isnan()
+    return standardize_scored(fill_missing(rewards, present, 1.0).prod(-1), present)
+
+
+def gdpo_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
+    """GDPO: Σₖ wₖ·z(rₖ), standardised over all completions, as TRL's `normalize_then_sum`. [B,G,N] -> [B,G].
+
+    Gather every rank's rewards first: the second standardisation spans the whole step.
+    """
+    summed = _weighted_sum(group_advantages(rewards), weights)
+    scored = torch.where(rewards.isnan().all(-1), torch.nan, summed)
+    return standardize(scored.flatten(), 0).view_as(summed)
+
+
+def frontier_advantages(advantages: Tensor, weights: Weights) -> Tensor:
+    """N·Σₖ wₖAₖ, the mixture's advantage at a prompt's own weights (ours). [B,G,N] -> [B,G].
+
+    `weights` is [N] or [B,N] and sums to 1 over rewards.
+    """
+    check_groups("advantages", advantages)
+    return advantages.shape[-1] * _weighted_sum(widen(advantages), weights)
