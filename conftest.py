@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads; subprocesses inherit this
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    from tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("base"))

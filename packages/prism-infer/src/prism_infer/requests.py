@@ -1,0 +1,93 @@
+"""What goes into the decoder and what comes out."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from prism_infer.errors import PrismError
+
+MAX_TOP_LOGPROBS = 20
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed for one purpose, such as (run seed, step, row), unrelated to its neighbours'."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=7).digest())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How one completion is drawn. The model's own `generation_config` plays no part.
+
+    Args:
+        temperature: 0 is greedy.
+        top_k: 0 is off.
+        stop: strings that end the completion and are cut from its text.
+        ignore_eos: run to `max_new_tokens`, for benchmarks.
+        top_logprobs: how many of the likeliest tokens to report at each position.
+        explain: report each branch's log-prob of each token, at the cost of one projection per branch.
+    """
+
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    top_logprobs: int = 0
+    explain: bool = False
+
+    def __post_init__(self) -> None:
+        for name, valid, rule in (
+            ("max_new_tokens", isinstance(self.max_new_tokens, int) and self.max_new_tokens >= 1, "1 or more"),
+            ("temperature", 0 <= self.temperature < math.inf, "finite, and 0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a whole number, 0 or more"),
+            ("stop", not isinstance(self.stop, str) and all(self.stop), "a list of non-empty strings"),
+            ("top_logprobs", 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+        ):
+            if not valid:
+                raise PrismError(f"{name} must be {rule}, got {getattr(self, name)!r}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-4  # dividing by less could overflow
+
+
+@dataclass(frozen=True)
+class Request:
+    """`coefficients` has one factor per branch, from `PolicyConfig.coefficients`."""
+
+    prompt_ids: tuple[int, ...]
+    coefficients: tuple[float, ...]
+    sampling: Sampling
+
+    @cached_property
+    def lanes(self) -> tuple[int, ...]:
+        """The branches that are computed: those whose coefficient is not 0."""
+        return tuple(branch for branch, coefficient in enumerate(self.coefficients) if coefficient)
+
+    def cache_entries(self, prefix_length: int) -> int:
+        """KV entries at full length: the stem once, and every later token once per lane."""
+        prefix = min(prefix_length, len(self.prompt_ids))
+        return len(self.prompt_ids) - prefix + len(self.lanes) * (prefix + self.sampling.max_new_tokens)
+
+
+@dataclass(eq=False)
+class Completion:
+    """Grows as the engine steps. `token_ids` includes the token that stopped it; `text` does not.
+
+    Log-probs are the mixture's at the sampling temperature (1 if greedy), before top-k and top-p.
+    `branch_logprobs` maps the names of the computed branches to theirs.
+    """
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    branch_logprobs: list[dict[str, float]] = field(default_factory=list)
+    finish_reason: Literal["stop", "length", "cancelled"] | None = None

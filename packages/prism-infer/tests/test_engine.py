@@ -1,0 +1,138 @@
+import pytest
+import torch
+from tiny import ARCHITECTURES, branch_logits, make_model, make_policy, make_tokenizer
+
+from prism_core import mix, token_logprobs
+from prism_infer import Engine, Policy, PrismError, Request, Sampling
+from prism_infer.models import folds, project
+from prism_infer.packing import Group, Packing, packed_forward
+from prism_infer.rows import rows_forward
+
+PROMPTS = [(5,), (7, 2, 9), (1, 40, 41, 2, 43, 44, 45, 46, 47)]
+WEIGHTS = [({"a": 1, "b": 3}, 0.3), ({"a": 0, "b": 1}, 0.0), ({"a": 1, "b": 0}, 0.1)]
+
+
+def mixed_requests(policy):
+    return [
+        Request(
+            prompt,
+            policy.config.coefficients(*weights),
+            Sampling(
+                max_new_tokens=3 + (5 * i + 3 * j) % 9, temperature=[0.6, 1, 1.5][j], seed=i + 9 * j, explain=True
+            ),
+        )
+        for i, prompt in enumerate(PROMPTS)
+        for j, weights in enumerate(WEIGHTS)
+    ]
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_untrained_policy_decodes_as_transformers(kind):
+    policy, model = Policy.from_model(make_model(kind), make_tokenizer(), ["a", "b"]), make_model(kind)
+    assert folds(policy.model) == (kind not in ("gemma2", "granite"))
+    prompts = ["hi", "a longer prompt"]
+    for prompt, out in zip(prompts, policy.generate(prompts, {"a": 3, "b": 1}, max_new_tokens=20), strict=True):
+        ids = policy.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
+        expected = model.generate(torch.tensor([ids["input_ids"]]), max_new_tokens=20, do_sample=False)
+        assert out.token_ids == expected[0, len(ids["input_ids"]) :].tolist()
+
+
+@pytest.mark.parametrize("batch", [1, 4, 9])
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_decoder_equals_each_branch_alone(kind, batch):
+    policy, model = make_policy(kind), make_model(kind)
+    requests = mixed_requests(policy)
+    for request, out in zip(requests, policy.decode(requests, max_batch_size=batch), strict=True):
+        logits = branch_logits(model, policy.scaled_offsets, request.prompt_ids, out.token_ids)
+        tokens, temperature = torch.tensor(out.token_ids), request.sampling.temperature
+        expected = token_logprobs(mix(logits, torch.tensor(request.coefficients)), tokens, temperature=temperature)
+        assert out.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+        assert list(out.branch_logprobs[0]) == [["a", "b", "negative"][lane] for lane in request.lanes]
+        for lane, name in zip(request.lanes, out.branch_logprobs[0], strict=True):
+            expected = token_logprobs(logits[lane], tokens, temperature=temperature)
+            assert [step[name] for step in out.branch_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+def test_training_pass_equals_each_branch_alone(kind):
+    policy, model = make_policy(kind), make_model(kind)
+    groups = [Group(prompt, [[9], list(range(3, 60)), [4, 2], list(range(50, 90))]) for prompt in PROMPTS]
+    expected = torch.cat(
+        [branch_logits(model, policy.scaled_offsets, g.prompt_ids, ids) for g in groups for ids in g.completions], 1
+    )
+    if folds(policy.model):
+        packing = Packing(groups, policy.config.prefix_length, torch.device("cpu"))
+        first, stems = packed_forward(policy.model, packing, policy.scaled_offsets[:2], keep=packing.stem_count)
+        last, _ = packed_forward(policy.model, packing, policy.scaled_offsets[2:], stems=stems)
+        features = torch.cat([first, last])
+    else:
+        features = rows_forward(policy.model, groups, policy.scaled_offsets)
+    torch.testing.assert_close(project(policy.model, features), expected, atol=2e-4, rtol=0)
+
+
+def test_sliding_window_falls_back_to_rows():
+    assert not folds(make_policy("mistral", sliding_window=4).model)
+
+
+def test_prompt_is_prefilled_once_and_unused_work_is_skipped():
+    policy, shapes, projected = make_policy(), [], []
+    policy.model.model.norm.register_forward_hook(lambda _, args, out: shapes.append(tuple(out.shape[:2])))
+    policy.model.lm_head.register_forward_hook(lambda _, args, out: projected.append(tuple(out.shape[:-1])))
+    coefficients = policy.config.coefficients({"a": 1, "b": 0}, 0.1)
+    policy.decode([Request(PROMPTS[2], coefficients, Sampling(max_new_tokens=n, ignore_eos=True)) for n in (2, 3, 2)])
+    assert shapes == [(1, 6 + 2 * 3), (3, 2), (1, 2)]
+    assert projected == [(3,), (3,), (1,)]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_late_arrivals_and_cancellation_change_no_other_request(kind):
+    policy = make_policy(kind)
+    requests = mixed_requests(policy)
+    engine, completions = Engine(policy, row_entries=64, max_batch_size=3), []
+    for request in requests:
+        completions.append(engine.add(request))
+        engine.step()
+        if len(completions) == 2:
+            engine.cancel(completions[0])
+    engine.cancel(completions[-1])
+    while engine.busy:
+        engine.step()
+    assert (completions[0].finish_reason, len(completions[0].token_ids)) == ("cancelled", 2)
+    assert (completions[-1].finish_reason, completions[-1].token_ids) == ("cancelled", [])
+    assert [c.token_ids for c in completions[1:-1]] == [policy.decode([r])[0].token_ids for r in requests[1:-1]]
+
+
+def test_kv_budget_bounds_the_batch():
+    policy, row_gb = make_policy(), 2 * 2 * 2 * 8 * 4 * 100 / 1e9
+    assert Engine(policy, row_entries=100, kv_budget_gb=3.5 * row_gb).max_rows == 3
+    with pytest.raises(PrismError, match="over the budget"):
+        Engine(policy, row_entries=100, kv_budget_gb=row_gb / 2)
+    with pytest.raises(PrismError, match="KV entries"):
+        Engine(policy, row_entries=10).add(Request((5,), (1, 0, 0), Sampling(max_new_tokens=10)))
+
+
+def test_every_stop_id_is_honoured_even_in_the_last_slot():
+    tokens = make_policy().generate(["x"], max_new_tokens=6)[0].token_ids
+    assert tokens[2] not in tokens[:2]
+    policy = make_policy(eos_token_id=tokens[2])
+    assert policy.config.stop_token_ids == (2, tokens[2])
+    for limit, reason in [(6, "stop"), (3, "stop"), (2, "length")]:
+        out = policy.generate(["x"], max_new_tokens=limit)[0]
+        assert (out.token_ids, out.finish_reason) == (tokens[: min(limit, 3)], reason)
+
+
+def test_compiled_step_is_one_graph_never_recompiles_and_matches_eager():
+    policy = make_policy("qwen2")
+    requests = [
+        Request(
+            prompt, policy.config.coefficients(), Sampling(max_new_tokens=n, temperature=1, seed=n, ignore_eos=True)
+        )
+        for prompt, n in zip(PROMPTS * 2, (4, 8, 12, 20, 100, 100), strict=True)
+    ]
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    compiled = Engine(policy, row_entries=1024, max_batch_size=16, compile=True).run(requests)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1  # over 3 row buckets and 2 window buckets
+    for out, eager in zip(compiled, policy.decode(requests), strict=True):
+        assert out.token_ids == eager.token_ids
+        assert out.logprobs == pytest.approx(eager.logprobs, abs=1e-4)
