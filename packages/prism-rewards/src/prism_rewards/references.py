@@ -1,0 +1,93 @@
+"""Rewards named in text: a built-in name, `file.py:function`, `module:function` or a model id."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from prism_rewards.choice import choice_correctness, choice_format
+from prism_rewards.convention import Reward, RewardError, bounded
+from prism_rewards.model import RewardModel
+from prism_rewards.tools import tool_correctness, tool_format, tool_length
+from prism_rewards.verl import from_verl
+
+RewardSpec = Reward | str | Mapping[str, Any]
+
+BUILT_IN: dict[str, Reward] = {
+    reward.__name__: reward
+    for reward in (choice_correctness, choice_format, tool_correctness, tool_format, tool_length)
+}
+
+
+@functools.cache
+def _run_file(path: Path) -> ModuleType:
+    name = f"_prism_user_{abs(hash(path))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    spec.loader.exec_module(module)
+    return module
+
+
+def import_reference(reference: str) -> Any:
+    """The object that `file.py:name` or `module:name` refers to."""
+    source, _, name = reference.rpartition(":")
+    try:
+        module = _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
+    except Exception as error:
+        raise RewardError(f"cannot import {source}: {type(error).__name__}: {error}") from error
+    if not callable(getattr(module, name, None)):
+        raise RewardError(f"{source} has no function {name!r}")
+    return getattr(module, name)
+
+
+def reference_to(spec: RewardSpec) -> Any:
+    """A form of `spec` that can be saved and loaded from any folder, or None if there is none."""
+    if isinstance(spec, Mapping):
+        use = reference_to(spec["use"])
+        return use and {**spec, "use": use}
+    if isinstance(spec, str):
+        source, colon, name = spec.rpartition(":")
+        if source.endswith(".py"):
+            return f"{Path(source).resolve()}:{name}"
+        return str(Path(spec).resolve()) if not colon and spec not in BUILT_IN and Path(spec).is_dir() else spec
+    module, name = getattr(spec, "__module__", ""), getattr(spec, "__name__", "")
+    # Importing a script's own function would run the script again.
+    importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is spec
+    return f"{module}:{name}" if importable else None
+
+
+def load_reward(spec: RewardSpec) -> Reward:
+    """Build a reward from a callable, a reference, or a mapping of `use: reference`, `bounds` and arguments.
+
+    A class is instantiated, and a function with a `solution_str` parameter is taken to be verl's.
+    """
+    options = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
+    target, bounds = options.pop("use", None), options.pop("bounds", None)
+    if isinstance(target, str):
+        if target in BUILT_IN or ":" in target:
+            target = BUILT_IN.get(target) or import_reference(target)
+        elif target.endswith(".py") or not ("/" in target or Path(target).is_dir()):
+            raise RewardError(
+                f"unknown reward {target!r}; write file.py:function, a model id, or one of {', '.join(BUILT_IN)}"
+            )
+        else:
+            target, options = RewardModel, {"model_id": target, **options}
+    if not callable(target):
+        raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {spec!r}")
+    parameters = inspect.signature(target).parameters
+    if "solution_str" in parameters:
+        reward = from_verl(target, **options)
+    elif unknown := options.keys() - parameters.keys():
+        raise RewardError(f"{spec!r} has an unknown option {min(unknown)!r}")
+    elif inspect.isclass(target):
+        reward = target(**options)
+    else:
+        reward = functools.partial(target, **options) if options or bounds else target
+    return bounded(bounds)(reward) if bounds else reward
