@@ -1,0 +1,81 @@
+"""Reading data sets from files, folders and the hub."""
+
+import glob
+import re
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Dataset
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.models import Location
+from prism_rewards.references import import_reference
+
+_BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+_SPLITS = {"train", "validation", "test"}
+
+
+def _builder(path: Path) -> str | None:
+    return _BUILDERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def data_files(source: Path, split: str) -> list[Path]:
+    """A file itself. Of a folder, the data files named after `split`, or all if none is named after any split."""
+    if source.is_file():
+        return [source]
+    words = {
+        path: set(re.split(r"[^a-z]+", path.relative_to(source).as_posix().lower()))
+        for path in sorted(source.rglob("*"))
+        if _builder(path) and not any(part.startswith(".") for part in path.relative_to(source).parts)
+    }
+    has_splits = any(found & _SPLITS for found in words.values())
+    if files := [path for path, found in words.items() if split in found or not has_splits]:
+        return files
+    raise PrismError(f"{source} has no {', '.join(_BUILDERS)} file for the split {split!r}")
+
+
+def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
+    builder = _builder(path)
+    if builder is None:
+        raise PrismError(f"cannot tell the format of {path}; its name must end in one of {', '.join(_BUILDERS)}")
+    options: dict[str, Any] = {} if builder == "parquet" else {"encoding": "utf-8-sig"}
+    if builder == "csv":  # or "None" would be a missing value, "007" a number, and a stray comma would shift columns
+        options |= {"keep_default_na": False, "na_values": [""], "converters": {text_column: str}, "index_col": False}
+    if not path.stat().st_size:
+        raise PrismError(f"{path} is empty")
+    datasets.disable_progress_bars()
+    with blame(f"cannot read any rows from {path} as UTF-8 {builder}"):
+        return datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", **options)
+
+
+def load_table(source: Location, *, split: str | None = None, prompt_column: str = "prompt", **options: Any) -> Dataset:
+    """Rows with a `prompt` column, from a file, a folder, a hub id, or a loader named as `module:function`.
+
+    `options` go to the loader, or to `datasets.load_dataset` for a hub id.
+    """
+    path = Path(source).expanduser()
+    if path.exists():
+        if options:
+            raise PrismError(f"{source} is a local path, which takes no option {min(options)!r}")
+        parts = [read_file(file, text_column=prompt_column) for file in data_files(path, split or "train")]
+        with blame(f"the files in {source} have different columns"):
+            table = datasets.concatenate_datasets(parts)
+    elif ":" in str(source):
+        with blame(f"the loader {source} failed"):
+            table = import_reference(str(source))(**options, **({"split": split} if split else {}))
+    elif _builder(path):
+        raise PrismError(f"there is no file {path}")
+    else:
+        with blame(f"{str(source)!r} is not a file or folder, and cannot be fetched as a hub id"):
+            table = datasets.load_dataset(str(source), split=split or "train", **options)
+    if prompt_column not in table.column_names:
+        raise PrismError(
+            f"{source} has no column {prompt_column!r}, only {table.column_names}; set prompt_column "
+            "(a CSV file must be comma-separated, with the header on its first line)"
+        )
+    if prompt_column != "prompt":
+        if "prompt" in table.column_names:
+            table = table.rename_column("prompt", "original_prompt")
+        table = table.rename_column(prompt_column, "prompt")
+    return table
