@@ -131,7 +131,7 @@ def test_compiled_step_is_one_graph_never_recompiles_and_matches_eager():
     ]
     torch._dynamo.reset()
     torch._dynamo.utils.counters.clear()
-    compiled = Engine(policy, row_entries=1024, max_batch_size=16, compile=True).run(requests)
+    compiled = list(Engine(policy, row_entries=1024, max_batch_size=16, compile=True).in_order(requests))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1  # over 3 row buckets and 2 window buckets
     for out, eager in zip(compiled, policy.decode(requests), strict=True):
         assert out.token_ids == eager.token_ids

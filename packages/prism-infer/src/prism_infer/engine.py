@@ -2,8 +2,9 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,7 @@ from prism_core import mix
 from prism_infer.errors import PrismError
 from prism_infer.folded import FoldedBatch, kv_shape
 from prism_infer.models import context_length, folds, project
+from prism_infer.onednn import prepacked
 from prism_infer.requests import Completion, Request
 from prism_infer.rows import RowsBatch
 from prism_infer.sampling import make_generator, sample, tempered_logprobs
@@ -70,6 +72,7 @@ class Engine:
             )
         self.policy, self.row_entries, self._compile = policy, row_entries, compile
         self.max_rows = int(min(max_batch_size, kv_budget_gb / row_gb))
+        self._model = prepacked(model) if folds(model) and not compile else model
         self.reset()
 
     def reset(self) -> None:
@@ -79,7 +82,7 @@ class Engine:
         self._batch: FoldedBatch | RowsBatch = RowsBatch(self.policy.model, self.policy.scaled_offsets)
         if folds(self.policy.model):
             self._batch = FoldedBatch(
-                self.policy.model,
+                self._model,
                 self.policy.scaled_offsets,
                 rows=self.max_rows,
                 entries=self.row_entries,
@@ -125,16 +128,16 @@ class Engine:
         self._drop_finished()
         return grown
 
-    def run(
-        self, requests: Sequence[Request], on_finish: Callable[[Completion], None] | None = None
-    ) -> list[Completion]:
-        """Decode all of `requests`, and return their completions in order."""
-        completions = [self.add(request) for request in requests]
-        while self.busy:
-            for completion in self.step():
-                if on_finish and completion.finish_reason:
-                    on_finish(completion)
-        return completions
+    def in_order(self, requests: Iterable[Request]) -> Iterator[Completion]:
+        """Decode `requests` with the batch kept full, and yield their completions in the same order."""
+        unread, pending = iter(requests), deque[Completion]()
+        while True:
+            pending.extend(map(self.add, islice(unread, self.max_rows - len(self._waiting))))
+            if not pending:
+                return
+            self.step()
+            while pending and pending[0].finish_reason:
+                yield pending.popleft()
 
     def _admissions(self) -> list[_Row]:
         admitted: list[_Row] = []
@@ -162,7 +165,7 @@ class Engine:
             [c for c in row.request.coefficients if c] + [0.0] * (width - len(row.request.lanes)) for row in rows
         ]
         mixed = mix(features.transpose(0, 1), torch.tensor(factors, device=features.device).T)
-        logprobs = tempered_logprobs(project(self.policy.model, mixed), settings)
+        logprobs = tempered_logprobs(project(self._model, mixed), settings)
         tokens = sample(logprobs, settings, [row.generator for row in rows])
         drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], 1).tolist()
         for i, (row, (token, logprob)) in enumerate(zip(rows, drawn, strict=True)):
@@ -173,7 +176,7 @@ class Engine:
                 row.completion.top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))
             if row.request.sampling.explain:
                 names = [self.policy.config.branches[branch].name for branch in row.request.lanes]
-                logits = project(self.policy.model, features[i, : len(names)])
+                logits = project(self._model, features[i, : len(names)])
                 own = tempered_logprobs(logits, [row.request.sampling] * len(names))[:, int(token)]
                 row.completion.branch_logprobs.append(dict(zip(names, own.tolist(), strict=True)))
             self._append(row, int(token), logprob)

@@ -39,7 +39,7 @@ def short_errors(*kinds: type[Exception]) -> Iterator[None]:
     try:
         yield
     except (PrismError, OSError, *kinds) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {summary(error) if isinstance(error, ValidationError) else error}")
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)
         sys.exit(130)

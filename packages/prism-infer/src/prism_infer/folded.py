@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedModel
 
 from prism_infer.attention import additive_mask
@@ -124,8 +125,9 @@ class FoldedBatch:
         rows, _, entries, _ = self._keys[0].shape
         state += [(0, 0, 0, 1)] * (min(rows, _bucket(len(state))) - len(state))
         window = min(entries, max(_MIN_WINDOW, _bucket(window)))
-        # Sizes of 1, and sizes that fill a buffer, each get a graph of their own.
-        with torch._dynamo.config.patch(recompile_limit=64):
+        # Sizes of 1, and sizes that fill a buffer, each get a graph of their own. Duck shapes would add one more
+        # wherever a row count happened to equal one of the model's sizes.
+        with torch._dynamo.config.patch(recompile_limit=64), shape_config.patch(use_duck_shape=False):
             hidden = self._compiled_step(*arguments, torch.tensor(state, device=self._model.device), width, window)
         return hidden[: len(tokens)].clone()
 

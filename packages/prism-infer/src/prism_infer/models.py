@@ -1,11 +1,13 @@
 """Loading Hugging Face models, and what the decoder may assume about them."""
 
+import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import logging
 
@@ -78,6 +80,11 @@ def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
     elif getattr(config, "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # SDPA cannot soft-cap
     return model.eval().requires_grad_(False)
+
+
+def copy_model(model: PreTrainedModel, data: Callable[[Tensor], Tensor]) -> PreTrainedModel:
+    """The same modules, with `data(parameter)` for each parameter."""
+    return copy.deepcopy(model, {id(p): nn.Parameter(data(p.data), requires_grad=False) for p in model.parameters()})
 
 
 def folds(model: PreTrainedModel) -> bool:

@@ -84,9 +84,10 @@ def _attend_rows(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
     if query.is_cuda:  # the memory-efficient kernel, the one that takes masks, has no grouped heads
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    output = F.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
-    )
+    with torch.autocast(query.device.type, enabled=False):
+        output = F.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+        )
     return output.transpose(1, 2).flatten(0, 1)
 
 
@@ -105,9 +106,12 @@ class _PackedLayout:
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
         packing, branches = self.packing, self.branches
-        query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+        dtype = value.dtype
+        query, key, value = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
         if self.keep and layer not in self.kept:
             self.kept[layer] = (key[: self.keep].detach().clone(), value[: self.keep].detach().clone())
+        if query.is_cpu and torch.is_grad_enabled():  # the CPU kernel's backward pass is twice as slow in bfloat16
+            query, key, value = query.float(), key.float(), value.float()
         if self.mask is None:
             self.mask = additive_mask(packing.visible, value.dtype)
         sizes = [len(query) - branches * packing.tail_count, branches * packing.tail_count]
@@ -126,7 +130,7 @@ class _PackedLayout:
             query, key, value = (_gather(x, packing.stem_rows) for x in stem)
             stems = _attend_rows(query, key, value, None, scale).index_select(0, packing.stem_outputs)
             output = torch.cat([stems, output])
-        return output[None]
+        return output[None].to(dtype)
 
 
 def packed_forward(

@@ -1,7 +1,7 @@
 """A backbone, its branches' offsets and its tokenizer."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -162,26 +162,15 @@ class Policy:
             requests.append(request)
         return requests
 
-    def decode(
-        self,
-        requests: Sequence[Request],
-        *,
-        max_batch_size: int = DEFAULT_BATCH_SIZE,
-        kv_budget_gb: float | None = None,
-        compile: bool = False,
-        on_finish: Callable[[Completion], None] | None = None,
-    ) -> list[Completion]:
-        """Run requests on an `Engine` sized for them."""
-        if not requests:
-            return []
-        engine = Engine(
-            self,
-            row_entries=max(request.cache_entries(self.config.prefix_length) for request in requests),
-            max_batch_size=min(max_batch_size, len(requests)),
-            kv_budget_gb=kv_budget_gb,
-            compile=compile,
-        )
-        return engine.run(requests, on_finish)
+    def engine_for(
+        self, requests: Sequence[Request], *, max_batch_size: int = DEFAULT_BATCH_SIZE, **options: Any
+    ) -> Engine:
+        """An `Engine` whose cache is no larger than `requests` need."""
+        entries = max(request.cache_entries(self.config.prefix_length) for request in requests)
+        return Engine(self, row_entries=entries, max_batch_size=min(max_batch_size, len(requests)), **options)
+
+    def decode(self, requests: Sequence[Request], **engine_options: Any) -> list[Completion]:
+        return list(self.engine_for(requests, **engine_options).in_order(requests)) if requests else []
 
     def generate(
         self,

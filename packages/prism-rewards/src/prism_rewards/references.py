@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -61,6 +61,14 @@ def reference_to(spec: RewardSpec) -> Any:
     # Importing a script's own function would run the script again.
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is spec
     return f"{module}:{name}" if importable else None
+
+
+def parse_reward_flags(flags: Sequence[str] | None) -> dict[str, str] | None:
+    """Read a command's repeated `--reward name=reference`."""
+    rewards = {name: reference for name, _, reference in (flag.partition("=") for flag in flags or [])}
+    if not all(rewards.values()) or len(rewards) != len(flags or []):
+        raise RewardError(f"write each reward once, as --reward name=file.py:function; got {flags}")
+    return rewards or None
 
 
 def load_reward(spec: RewardSpec) -> Reward:

@@ -1,6 +1,5 @@
 """Making a model trainable, and reading a plain copy of it back out."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -17,15 +16,11 @@ from transformers.pytorch_utils import Conv1D
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.lora import Adapter, merged_weight, round_unbiased
+from prism_infer.models import copy_model
 from prism_train.backends import trainable
 from prism_train.config import TrainConfig
 
 Gathered = Callable[[Iterable[Tensor]], AbstractContextManager[Any]]
-
-
-def copy_model(model: PreTrainedModel, data: Callable[[Tensor], Tensor]) -> PreTrainedModel:
-    """The same modules, with `data(parameter)` for each parameter."""
-    return copy.deepcopy(model, {id(p): nn.Parameter(data(p.data), requires_grad=False) for p in model.parameters()})
 
 
 class Backbone:

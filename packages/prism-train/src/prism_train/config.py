@@ -8,6 +8,7 @@ from pydantic import ConfigDict, field_validator
 from pydantic.dataclasses import dataclass
 
 from prism_core import DEFAULT_GAMMA, NegativeWeighting
+from prism_infer import Sampling
 from prism_infer.config import MAX_GAMMA
 from prism_infer.engine import DEFAULT_BATCH_SIZE
 from prism_rewards.scoring import DEFAULT_TIMEOUT_S
@@ -166,6 +167,12 @@ class TrainConfig:
     @property
     def backbone_learning_rate(self) -> float:
         return self.learning_rate or (1e-4 if self.lora_rank else 1e-6)
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            max_new_tokens=self.max_completion_length, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
+        )
 
     def rate_factor(self, step: int) -> float:
         """The share of the full learning rates at `step`, counted from 1."""

@@ -68,9 +68,16 @@ class Loop(ABC):
     def evaluate(self, learner: Learner, step: int) -> Metrics:
         return {}
 
+    def architecture(self) -> tuple[str, str | None]:
+        """The model, and its revision, whose config.json describes what is trained."""
+        return self.model, self.config.model_revision
+
     def context_length(self) -> int | None:
-        with blame(f"cannot load the config of model {self.model!r}"):
-            model_config = AutoConfig.from_pretrained(self.model, **self.hub_options).get_text_config()
+        source, revision = self.architecture()
+        with blame(f"cannot load the config of model {source!r}"):
+            model_config = AutoConfig.from_pretrained(
+                source, **self.hub_options | {"revision": revision}
+            ).get_text_config()
         return getattr(model_config, "max_position_embeddings", None)
 
     def encode(self, dataset: Dataset) -> Prompts:

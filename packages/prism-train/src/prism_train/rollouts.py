@@ -1,10 +1,11 @@
 """Sampling groups of completions from a policy in training, shared out over the ranks."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from torch import Tensor
 
-from prism_infer import Completion, Request, Sampling
+from prism_infer import Completion, Request
 from prism_infer.packing import Group
 from prism_infer.requests import derive_seed
 from prism_train.learner import Learner
@@ -32,13 +33,7 @@ def sample(
             Request(
                 prompts.ids(numbers[b]),
                 policy.config.coefficients() if coefficients is None else tuple(coefficients[b].tolist()),
-                Sampling(
-                    max_new_tokens=config.max_completion_length,
-                    temperature=config.temperature,
-                    top_p=config.top_p,
-                    top_k=config.top_k,
-                    seed=derive_seed(config.seed, purpose, b, g),
-                ),
+                dataclasses.replace(config.sampling, seed=derive_seed(config.seed, purpose, b, g)),
             )
             for b in loop.cluster.share(range(len(numbers)))
             for g in range(count)

@@ -11,10 +11,9 @@ from datasets import Dataset
 from torch import Tensor
 
 from prism_infer import Completion, Policy, PrismError
-from prism_infer.models import Location
+from prism_infer.models import Location, copy_model
 from prism_rewards import RewardSpec, Scores, load_reward, score
 from prism_rewards.references import reference_to
-from prism_train.backbone import copy_model
 from prism_train.batches import Rollouts
 from prism_train.config import TrainConfig
 from prism_train.learner import Learner

@@ -1,0 +1,3 @@
+from prism_bench.cli import main
+
+main()

@@ -1,0 +1,3 @@
+from prism_infer.cli import main
+
+main()

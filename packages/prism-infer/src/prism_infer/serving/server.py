@@ -1,0 +1,34 @@
+"""Starting and stopping the server."""
+
+import dataclasses
+from typing import Any
+
+import uvicorn
+
+from prism_infer.engine import Engine
+from prism_infer.models import context_length
+from prism_infer.policy import Policy
+from prism_infer.serving.app import make_app
+from prism_infer.serving.limits import Limits
+from prism_infer.serving.metrics import Metrics
+from prism_infer.serving.worker import Worker
+
+
+def serve(
+    policy: Policy, name: str, host: str, port: int, api_key: str | None, limits: Limits, **engine_options: Any
+) -> None:
+    """Runs until SIGTERM or Ctrl-C, then lets the requests in flight finish."""
+    length = min(limits.max_model_len, context_length(policy.model) or limits.max_model_len)
+    limits = dataclasses.replace(limits, max_model_len=length)
+    engine, metrics = Engine(policy, row_entries=len(policy.offsets) * length, **engine_options), Metrics()
+    worker = Worker(engine, limits.max_queue, metrics)
+    print(
+        f"Serving {name!r}: {engine.max_rows} completions at once, of up to {length} tokens with their prompt.",
+        flush=True,
+    )
+    worker.thread.start()
+    try:
+        app = make_app(worker, metrics, name, api_key, limits)
+        uvicorn.run(app, host=host, port=port, access_log=False, timeout_graceful_shutdown=limits.shutdown_timeout_s)
+    finally:
+        worker.stop()

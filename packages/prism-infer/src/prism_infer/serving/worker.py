@@ -1,0 +1,124 @@
+"""The thread that owns the engine, and the jobs through which the event loop follows it."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from prism_infer.engine import Engine
+from prism_infer.requests import Completion, Request
+from prism_infer.serving.metrics import Metrics
+
+logger = logging.getLogger("prism")
+
+
+class QueueFull(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Progress:
+    """A completion after some step. Its lists only grow, so their first `tokens` entries are safe to read."""
+
+    completion: Completion
+    text: str
+    tokens: int
+    finish_reason: str | None
+
+
+@dataclass(eq=False)
+class Job:
+    """Holds only the latest progress of each choice, so a slow reader costs no memory."""
+
+    requests: Sequence[Request]
+    loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    progress: dict[int, Progress] = field(default_factory=dict)
+    failed: bool = False
+    created: float = field(default_factory=time.monotonic)
+
+    async def updates(self) -> dict[int, Progress]:
+        await self.changed.wait()
+        self.changed.clear()
+        return dict(self.progress)
+
+    def wake(self) -> None:
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(self.changed.set)
+
+
+class Worker:
+    """`submit` and `release` are called on the event loop, once each per job."""
+
+    def __init__(self, engine: Engine, max_queue: int, metrics: Metrics) -> None:
+        self.engine, self.capacity, self._metrics = engine, engine.max_rows + max_queue, metrics
+        self._admitted = 0
+        self._inbox: queue.SimpleQueue[tuple[Job, bool] | None] = queue.SimpleQueue()
+        self._owners: dict[Completion, tuple[Job, int]] = {}
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        metrics.running.set_function(lambda: engine.running)
+        metrics.waiting.set_function(lambda: max(0, len(self._owners) - engine.running))
+
+    def submit(self, requests: Sequence[Request]) -> Job:
+        if self._admitted + len(requests) > self.capacity:
+            raise QueueFull
+        self._admitted += len(requests)
+        job = Job(requests)
+        self._inbox.put((job, True))
+        return job
+
+    def release(self, job: Job) -> None:
+        """Give up the job's places, and cancel whatever of it is unfinished."""
+        self._admitted -= len(job.requests)
+        self._inbox.put((job, False))
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+        self.thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while not (self.engine.busy and self._inbox.empty()):
+                if (message := self._inbox.get()) is None:
+                    return
+                self._receive(*message)
+            try:
+                self._publish(self.engine.step())
+            except Exception as error:
+                logger.error("Decoding failed, and the requests in flight with it: %s", type(error).__name__)
+                for job, _ in self._owners.values():
+                    job.failed = True
+                    job.wake()
+                self._owners.clear()
+                self.engine.reset()
+
+    def _receive(self, job: Job, wanted: bool) -> None:
+        if wanted:
+            self._owners |= {self.engine.add(request): (job, index) for index, request in enumerate(job.requests)}
+            self._metrics.prompt_tokens.inc(sum(len(request.prompt_ids) for request in job.requests))
+            return
+        for completion in [completion for completion, (owner, _) in self._owners.items() if owner is job]:
+            self.engine.cancel(completion)
+            del self._owners[completion]
+            self._metrics.completions.labels("cancelled").inc()
+
+    def _publish(self, grown: Sequence[Completion]) -> None:
+        self._metrics.completion_tokens.inc(len(grown))
+        jobs = set()
+        for completion in grown:
+            job, index = self._owners[completion]
+            job.progress[index] = Progress(
+                completion, completion.text, len(completion.token_ids), completion.finish_reason
+            )
+            jobs.add(job)
+            if len(completion.token_ids) == 1:
+                self._metrics.first_token.observe(time.monotonic() - job.created)
+            if completion.finish_reason:
+                del self._owners[completion]
+                self._metrics.completions.labels(completion.finish_reason).inc()
+                self._metrics.latency.observe(time.monotonic() - job.created)
+        for job in jobs:
+            job.wake()

@@ -1,0 +1,3 @@
+from prism_train.cli import main
+
+main()
