@@ -1,12 +1,12 @@
 import pytest
 import torch
-from tiny import ARCHITECTURES, branch_logits, make_model, make_policy, make_tokenizer
 
 from prism_core import mix, token_logprobs
 from prism_infer import Engine, Policy, PrismError, Request, Sampling
 from prism_infer.models import folds, project
 from prism_infer.packing import Group, Packing, packed_forward
 from prism_infer.rows import rows_forward
+from tiny import ARCHITECTURES, branch_logits, make_model, make_policy, make_tokenizer
 
 PROMPTS = [(5,), (7, 2, 9), (1, 40, 41, 2, 43, 44, 45, 46, 47)]
 WEIGHTS = [({"a": 1, "b": 3}, 0.3), ({"a": 0, "b": 1}, 0.0), ({"a": 1, "b": 0}, 0.1)]

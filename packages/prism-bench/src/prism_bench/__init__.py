@@ -1,0 +1,1 @@
+"""Tasks, evaluation, tuning and benchmarks for PRISM."""

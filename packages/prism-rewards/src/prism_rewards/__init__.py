@@ -1,4 +1,4 @@
-"""Rewards in TRL's calling convention: `f(prompts=, completions=, completion_ids=, **columns) -> list[float | None]`."""
+"""Rewards as TRL calls them: `f(prompts=, completions=, completion_ids=, **columns) -> list[float | None]`."""
 
 from prism_rewards.choice import choice_correctness, choice_format
 from prism_rewards.convention import Reward, RewardError, bounded, bounds_of, completion_text

@@ -71,6 +71,11 @@ def parse_reward_flags(flags: Sequence[str] | None) -> dict[str, str] | None:
     return rewards or None
 
 
+def is_model_id(reference: str) -> bool:
+    named = reference in BUILT_IN or ":" in reference or reference.endswith(".py")
+    return not named and ("/" in reference or Path(reference).is_dir())
+
+
 def load_reward(spec: RewardSpec) -> Reward:
     """Build a reward from a callable, a reference, or a mapping of `use: reference`, `bounds` and arguments.
 
@@ -79,14 +84,14 @@ def load_reward(spec: RewardSpec) -> Reward:
     options = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
     target, bounds = options.pop("use", None), options.pop("bounds", None)
     if isinstance(target, str):
-        if target in BUILT_IN or ":" in target:
+        if is_model_id(target):
+            target, options = RewardModel, {"model_id": target, **options}
+        elif target in BUILT_IN or ":" in target:
             target = BUILT_IN.get(target) or import_reference(target)
-        elif target.endswith(".py") or not ("/" in target or Path(target).is_dir()):
+        else:
             raise RewardError(
                 f"unknown reward {target!r}; write file.py:function, a model id, or one of {', '.join(BUILT_IN)}"
             )
-        else:
-            target, options = RewardModel, {"model_id": target, **options}
     if not callable(target):
         raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {spec!r}")
     parameters = inspect.signature(target).parameters

@@ -47,12 +47,13 @@ class Data:
 class Recipe:
     model: str
     rewards: dict[str, Any]
+    monitors: dict[str, Any]
     data: Data
     config: TrainConfig
 
     def trainer(self) -> Trainer:
         dataset, eval_dataset = self.data.load()
-        return Trainer(self.model, self.rewards, dataset, self.config, eval_dataset)
+        return Trainer(self.model, self.rewards, dataset, self.config, eval_dataset, self.monitors)
 
 
 class _UniqueKeys(yaml.SafeLoader):
@@ -81,7 +82,7 @@ def parse_flags(parser: ArgumentParser, flags: Sequence[str], **options: Any) ->
 def make_parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="prism-train",
-        usage="prism-train recipe.yaml [--setting value ...]\n       prism-train distill POLICY --weights ... --out DIR",
+        usage="prism-train recipe.yaml [--setting value ...]\n       prism-train distill POLICY --out DIR [...]",
         description="Train from a recipe. Any setting may be in the file, and a flag overrides it.",
         exit_on_error=False,
     )
@@ -89,6 +90,7 @@ def make_parser() -> ArgumentParser:
     parser.add_argument(
         "--rewards", type=dict[str, Any], required=True, help="By name: a built-in, file.py:function or a model id."
     )
+    parser.add_argument("--monitors", type=dict[str, Any], default={}, help="As rewards, but only logged.")
     parser.add_class_arguments(Data)
     parser.add_class_arguments(TrainConfig)
     return parser
@@ -114,4 +116,4 @@ def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
         config = TrainConfig(**take(TrainConfig, values))
     except ValidationError as error:
         raise PrismError(summary(error)) from None
-    return Recipe(values["model"], values["rewards"], Data(**take(Data, values)), config)
+    return Recipe(values["model"], values["rewards"], values["monitors"], Data(**take(Data, values)), config)

@@ -20,17 +20,22 @@ def _builder(path: Path) -> str | None:
     return _BUILDERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
+def _words(name: Path) -> set[str]:
+    return set(re.split(r"[^a-z]+", name.as_posix().lower()))
+
+
+def splits_in(name: Path) -> set[str]:
+    return _words(name) & _SPLITS
+
+
 def data_files(source: Path, split: str) -> list[Path]:
     """A file itself. Of a folder, the data files named after `split`, or all if none is named after any split."""
     if source.is_file():
         return [source]
-    words = {
-        path: set(re.split(r"[^a-z]+", path.relative_to(source).as_posix().lower()))
-        for path in sorted(source.rglob("*"))
-        if _builder(path) and not any(part.startswith(".") for part in path.relative_to(source).parts)
-    }
-    has_splits = any(found & _SPLITS for found in words.values())
-    if files := [path for path, found in words.items() if split in found or not has_splits]:
+    names = [path.relative_to(source) for path in sorted(source.rglob("*")) if _builder(path)]
+    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+    has_splits = any(map(splits_in, names))
+    if files := [source / name for name in names if not has_splits or split in _words(name)]:
         return files
     raise PrismError(f"{source} has no {', '.join(_BUILDERS)} file for the split {split!r}")
 

@@ -35,6 +35,7 @@ class Trainer(Loop):
         rewards: by name, TRL reward functions or anything else that `prism_rewards.load_reward` takes.
         dataset: has a `prompt` column of strings or messages; rewards receive its other columns.
         eval_dataset: held-out rows, scored at the default weights every `eval_steps`.
+        monitors: like rewards, but only logged, such as a refusal rate.
     """
 
     kind = "train"
@@ -46,12 +47,16 @@ class Trainer(Loop):
         dataset: Dataset,
         config: TrainConfig,
         eval_dataset: Dataset | None = None,
+        monitors: Mapping[str, RewardSpec] | None = None,
     ) -> None:
         if not isinstance(rewards, Mapping) or not rewards:
             raise PrismError("rewards must map names to rewards, such as {'correct': my_function}")
         super().__init__(model, dataset, config)
         self.eval_prompts = None if eval_dataset is None else self.encode(eval_dataset)
         self.rewards = {name: load_reward(spec) for name, spec in rewards.items()}
+        self.monitors = {name: load_reward(spec) for name, spec in (monitors or {}).items()}
+        if both := self.monitors.keys() & self.rewards.keys():
+            raise PrismError(f"{min(both)!r} names both a reward and a monitor; rename one")
         self.reward_references = {name: reference_to(spec) for name, spec in rewards.items()}
         self.method = Method(config, self.rewards)
         self.identity["reward names"] = list(rewards)
@@ -124,7 +129,7 @@ class Trainer(Loop):
             rows = {numbers[b]: prompts.row(numbers[b]) for b in mine}
             with self.interrupts.immediate():
                 return score(
-                    self.rewards,
+                    self.rewards | self.monitors,
                     [rows[number] for number, _ in members],
                     [completion.text for _, completion in members],
                     [completion.token_ids for _, completion in members],
@@ -145,6 +150,9 @@ class Trainer(Loop):
             f"logged/{name}": fmean(value for part in scores for value in part.metrics.get(name, []))
             for name in sorted({name for part in scores for name in part.metrics})
         }
+        for name in self.monitors:
+            values = [value for part in scores for value in part.values.get(name, []) if value is not None]
+            logged[f"monitors/{name}"] = fmean(values or [math.nan])
         return {
             **reward_metrics(list(self.rewards), rewards),
             **completion_metrics([completion for group in groups for completion in group]),

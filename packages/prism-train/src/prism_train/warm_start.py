@@ -16,7 +16,7 @@ from prism_train.loop import Loop
 from prism_train.objectives import Objective, supervise
 
 # No setting of the RL method is among these, so every method gets the same warm start.
-_INHERITED = FREE_SETTINGS - {"output_dir", "max_steps", "report_to", "gradient_accumulation_steps"} | {
+_INHERITED = FREE_SETTINGS - {"output_dir", "max_steps", "report_to"} | {
     *("seed", "prompts_per_step", "max_prompt_length", "max_completion_length", "overlong_prompts", "dtype"),
     *("lora_rank", "lora_alpha", "lora_target_modules", "model_revision", "distributed", "warm_start_column"),
 }
@@ -24,6 +24,8 @@ _INHERITED = FREE_SETTINGS - {"output_dir", "max_steps", "report_to", "gradient_
 
 def warm_start_config(config: TrainConfig, output_dir: Location) -> TrainConfig:
     inherited = {name: value for name, value in dataclasses.asdict(config).items() if name in _INHERITED}
+    if (config.gradient_accumulation_steps or 1) > 1:  # it was chosen for groups, and here a prompt has one reply
+        inherited["gradient_accumulation_steps"] = None
     return TrainConfig(
         output_dir=str(output_dir),
         max_steps=config.warm_start_steps,
@@ -60,5 +62,5 @@ class WarmStart(Loop):
 
 
 def warm_start(model: Location, dataset: Dataset, config: TrainConfig) -> Path:
-    """Run only the warm start of `config`, in its `output_dir`. Returns a model folder that many runs can start from."""
+    """Run only the warm start of `config`, in its `output_dir`. Returns a model folder for runs to start from."""
     return WarmStart(model, dataset, warm_start_config(config, config.output_dir)).train()

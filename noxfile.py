@@ -1,0 +1,100 @@
+"""`nox -s demo | tests | lint | bench | gpu | build`. Arguments after `--` go to the session's command."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "venv"  # uv would fetch the CUDA build of torch on any machine
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "tests"]
+
+TORCH = "torch==2.13.0"
+PACKAGES = [f"packages/prism-{name}" for name in ("core", "rewards", "infer", "train", "bench")]
+LINT_TOOLS = ["ruff~=0.17.8", "mypy~=2.5.0", "import-linter~=2.18", "types-PyYAML"]
+TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai", "httpx", "playwright", "math-verify"]
+TEST_EXTRAS = {"infer": "[serve]", "train": "[deepspeed,tensorboard,wandb]", "bench": "[trl]"}
+RELEASE = {"PRISM_RELEASE": "1"}  # siblings by version, which lets pip take them all in one command
+
+
+def has_gpu() -> bool:
+    return bool(shutil.which("nvidia-smi")) and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
+
+
+def install_torch(session: nox.Session) -> None:
+    """The CPU build where there is no GPU, which spares several gigabytes."""
+    if sys.platform != "linux" or has_gpu():
+        return
+    for index in ([], ["--index-url", "https://download.pytorch.org/whl/cpu"]):
+        try:
+            return session.install("--no-deps", f"{TORCH}+cpu", *index)
+        except nox.command.CommandFailed:
+            continue
+    session.warn("Found no CPU build of torch; installing the CUDA build.")
+
+
+def install(session: nox.Session, *tools: str, extras: dict[str, str] | None = None) -> None:
+    install_torch(session)
+    extras = extras or {"infer": "[serve]"}
+    editable = [part for path in PACKAGES for part in ("-e", path + extras.get(path.rpartition("-")[2], ""))]
+    session.install(TORCH, *editable, *tools, env=RELEASE)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train a small model and move its trade-off."""
+    install(session)
+    session.run("prism-bench", "demo", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Write the paper's tables and figures to runs/bench/."""
+    install(session, extras={"train": "[deepspeed]"} if has_gpu() else None)
+    session.run("prism-bench", "run", *session.posargs)
+
+
+@nox.session
+def gpu(session: nox.Session) -> None:
+    """Check and time the GPU paths."""
+    if not has_gpu():
+        session.skip("no GPU")
+    install(session, extras={"bench": "[trl]"})
+    session.run("prism-bench", "gpu", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run every package's tests."""
+    install(session, *TEST_TOOLS, extras=TEST_EXTRAS)
+    workers = str(min(4, os.cpu_count() or 1))
+    session.run("pytest", "-n", workers, "--dist", "loadfile", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style, types and the imports between packages."""
+    install(session, *LINT_TOOLS)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build wheels into dist/, with no path of this machine in them."""
+    session.install("build")
+    with tempfile.TemporaryDirectory() as staging:
+        for path in PACKAGES:
+            session.run("python", "-m", "build", "--outdir", staging, path, env=RELEASE, silent=True)
+        for wheel in Path(staging).glob("*.whl"):
+            with zipfile.ZipFile(wheel) as archive:
+                if any(b"file:" in archive.read(name) for name in archive.namelist() if name.endswith("METADATA")):
+                    session.error(f"{wheel.name} depends on a local path")
+        shutil.copytree(staging, "dist", dirs_exist_ok=True)

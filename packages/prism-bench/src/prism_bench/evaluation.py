@@ -1,0 +1,77 @@
+"""Scoring a policy or a plain model on one test set, and keeping every reply."""
+
+import json
+import random
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from datasets import Dataset
+from transformers.utils import cached_file
+
+from prism_bench.estimates import standard_error
+from prism_infer import Policy, Sampling
+from prism_infer.config import Weights
+from prism_infer.errors import blame
+from prism_infer.models import Location, context_length
+from prism_infer.storage import CONFIG, write_atomically
+from prism_rewards import Reward
+from prism_rewards.references import import_reference
+from prism_train.prompts import Prompts
+from prism_train.trial import try_policy
+
+
+def load_any(source: Location, **options: Any) -> Policy:
+    """A run folder, a policy or a plain model, local or on the hub."""
+    with blame(f"cannot load {str(source)!r} (a folder or a hub id)"):
+        is_policy = (Path(source) / "run.json").exists() or cached_file(
+            source, CONFIG, _raise_exceptions_for_missing_entries=False
+        )
+    return Policy.from_pretrained(source, **options) if is_policy else Policy.from_base(source, **options)
+
+
+def mean_reward(row: Mapping[str, Any], text: str, rewards: Mapping[str, float | None]) -> dict[str, float | None]:
+    scored = [value for value in rewards.values() if value is not None]
+    return {**rewards, "Avg": fmean(scored) if scored else None}
+
+
+def evaluate(
+    policy: Policy,
+    dataset: Dataset,
+    rewards: Mapping[str, Reward],
+    measure: str,
+    sampling: Sampling,
+    completions_file: Path,
+    *,
+    weights: Weights = None,
+    gamma: float | None = None,
+    limit: int | None = None,
+    max_prompt_length: int | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Each metric's mean and standard error over rows. Prompts that do not fit are dropped and counted.
+
+    Replies are saved by row number and without their prompts, since GPQA's must not be published.
+    """
+    context = context_length(policy.model)
+    room = [length for length in (max_prompt_length, context and context - sampling.max_new_tokens) if length]
+    prompts = Prompts(dataset, policy.tokenizer, max_length=min(room, default=None), drop_overlong=True)
+    numbers = sorted(random.Random(0).sample(prompts.numbers, min(limit or len(dataset), len(prompts.numbers))))
+    rows = {number: prompts.row(number) for number in numbers}
+    columns, lines, measure_reply = defaultdict(list), [], import_reference(measure)
+    for trial in try_policy(policy, rows, rewards, sampling, weights=weights, gamma=gamma, progress=progress):
+        reply = trial.completion
+        metrics = {**measure_reply(rows[trial.number], reply.text, trial.rewards), "Length": len(reply.token_ids)}
+        line = {"row": trial.number, "completion": reply.text, "finish_reason": reply.finish_reason}
+        lines.append(json.dumps(line | {"rewards": trial.rewards, "metrics": metrics}) + "\n")
+        for name, value in (metrics | {f"rewards/{name}": value for name, value in trial.rewards.items()}).items():
+            if value is not None:
+                columns[name].append(value)
+    write_atomically(completions_file, "".join(lines))
+    return {
+        "n": len(rows),
+        "overlong": len(dataset) - len(prompts.numbers),
+        "metrics": {name: [fmean(values), standard_error(values)] for name, values in columns.items()},
+    }

@@ -1,0 +1,1 @@
+"""Running a profile: what to compute, as cells that are cached by their config."""

@@ -1,0 +1,103 @@
+"""A profile says what the benchmark runs. The built-in ones are the YAML files in `profiles/`."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field
+
+from prism_infer.errors import PrismError, blame
+
+PACKAGE = Path(__file__).parent.parent
+
+# The rows of the main tables: a title, and the settings that make the method.
+METHODS: dict[str, tuple[str, dict[str, Any]]] = {
+    "base": ("Base model", {}),
+    "grpo-sum": ("GRPO-Sum", {"method": "grpo-sum"}),
+    "grpo-product": ("GRPO-Product", {"method": "grpo-product"}),
+    "gdpo": ("GDPO", {"method": "gdpo"}),
+    "prism-fixed": ("PRISM, fixed weights", {"method": "prism", "update": "branch", "weight_concentration": None}),
+    "prism-sampled": ("PRISM, sampled weights", {"method": "prism", "update": "branch", "weight_concentration": 0.5}),
+    "frontier": ("Frontier", {"method": "prism", "update": "frontier", "weight_concentration": 0.5}),
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class EvalSet(_Strict):
+    """`limit` takes a seeded sample of the rows whose prompts fit `max_prompt_length`."""
+
+    dataset: str
+    args: dict[str, Any] = {}
+    limit: int | None = Field(None, ge=1)
+    max_prompt_length: int | None = None
+
+
+class Task(_Strict):
+    """Args:
+    recipes: one per backbone; a built-in recipe's name, or a path.
+    settings: override the recipes'.
+    measure: `module:function` from a row, a reply and its rewards to metrics. By default, the mean reward as "Avg".
+    score: the metric that tuning maximises, and that Overall averages over the test sets.
+    """
+
+    title: str
+    table: str | None = None
+    recipes: list[str] = Field(min_length=1)
+    settings: dict[str, Any] = {}
+    tests: dict[str, EvalSet] = Field(min_length=1)
+    measure: str = "prism_bench.evaluation:mean_reward"
+    score: str = "Avg"
+    seeds: list[int] | None = None
+
+
+class Profile(_Strict):
+    """Args:
+    learning_rate_factors: every method tries the recipe's rate times each, with one seed, on validation rows.
+    workers: cells computed at once, which share the cores.
+    launcher: what starts a training cell, such as torchrun and its flags, in place of one Python process.
+    miniature: how to pretrain the model that a recipe calls `miniature`.
+    speed: arguments of the decoding benchmark.
+    """
+
+    about: str
+    tasks: dict[str, Task]
+    tables: list[str]
+    methods: list[str] = list(METHODS)
+    seeds: list[int] = Field([0, 1, 2], min_length=1)
+    learning_rate_factors: list[float] = Field([1.0], min_length=1)
+    validation_rows: int = 200
+    eval_temperature: float = 0.0
+    steered_tasks: list[str] = ["tools"]
+    pareto_task: str = "safety"
+    workers: int = Field(1, ge=1)
+    launcher: list[str] = []
+    miniature: dict[str, int] = {}
+    speed: dict[str, Any] = {}
+
+
+def built_in(kind: str, name: str) -> Path:
+    """The file of a built-in recipe or profile, or `name` itself if that is a file."""
+    for path in (PACKAGE / kind / f"{name}.yaml", Path(name)):
+        if path.is_file():
+            return path
+    known = ", ".join(sorted(path.stem for path in (PACKAGE / kind).glob("*.yaml")))
+    raise PrismError(f"{name!r} is neither a file nor one of the {kind}: {known}")
+
+
+def load_profile(name: str) -> Profile:
+    """A file with `extends: quick` starts from that profile, and its tasks are added to those there."""
+    path = built_in("profiles", name)
+    with blame(f"cannot read the profile {path}"):
+        fields = yaml.safe_load(path.read_bytes())
+        if "extends" in fields:
+            parent = load_profile(fields.pop("extends")).model_dump()
+            added = fields.get("tasks", {})
+            tables = [
+                *parent["tables"],
+                *(task.get("table", key) for key, task in added.items() if key not in parent["tasks"]),
+            ]
+            fields = parent | {"tables": tables} | fields | {"tasks": parent["tasks"] | added}
+        return Profile.model_validate(fields)

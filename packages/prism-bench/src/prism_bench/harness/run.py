@@ -1,0 +1,103 @@
+"""`prism-bench run` and `report`."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from transformers import AutoConfig
+
+from prism_bench.harness.cells import Cell
+from prism_bench.harness.profile import METHODS, Profile
+from prism_bench.harness.store import Store, with_needs
+from prism_bench.harness.study import Study
+from prism_bench.report.render import write_report
+from prism_bench.report.sections import build_sections
+from prism_infer.errors import PrismError, summary
+from prism_rewards.references import is_model_id
+from prism_train import load_table
+
+
+def select(
+    profile: Profile, tables: Sequence[str] | None, methods: Sequence[str] | None, seeds: Sequence[int] | None
+) -> Profile:
+    if unknown := {*(methods or profile.methods)} - METHODS.keys():
+        raise PrismError(f"unknown method {min(unknown)!r}; choose from {', '.join(METHODS)}")
+    changes: dict = {"tables": list(tables or profile.tables), "methods": list(methods or profile.methods)}
+    if seeds:
+        changes["seeds"] = list(dict.fromkeys(seeds))
+        changes["tasks"] = {name: task.model_copy(update={"seeds": None}) for name, task in profile.tasks.items()}
+    return profile.model_copy(update=changes)
+
+
+def plan(profile: Profile, store: Store, data: Path | None) -> Study:
+    """A study that has recorded the cells of every selected table."""
+    study = Study(profile, store, data)
+    build_sections(study)
+    return study
+
+
+def _access_problems(cells: Sequence[Cell]) -> dict[str, str | None]:
+    specs = [spec for cell in cells for spec in cell.spec.get("rewards", {}).values()]
+    uses = [spec["use"] if isinstance(spec, dict) else spec for spec in specs]
+    models = {cell.model for cell in cells if isinstance(cell.model, str) and cell.kind != "speed"}
+    sources = {
+        json.dumps([c.spec["data"][key] for key in ("dataset", "args", "prompt_column")])
+        for c in cells
+        if "data" in c.spec
+    }
+    problems: dict[str, str | None] = {}
+    for name in [*sorted(models | set(filter(is_model_id, uses))), *sorted(sources)]:
+        try:
+            if name in sources:
+                dataset, args, column = json.loads(name)
+                name = f"{dataset} {args or ''}".strip()
+                load_table(dataset, prompt_column=column, **args)
+            else:
+                AutoConfig.from_pretrained(name)
+            problems[name] = None
+        except (OSError, ValueError) as error:
+            problems[name] = summary(error)
+    return problems
+
+
+def dry_run(profile: Profile, store: Store, data: Path | None) -> bool:
+    """Print what would be computed, and whether every model and data set can be reached."""
+    study = plan(profile, store, data)
+    cells = with_needs(study.tuning_cells + study.cells)
+    for cell in cells:
+        if cell.kind != "eval":
+            print(f"{'cached' if store.result(cell) else 'to run':8}{cell.name:24}{cell.label}")
+    print(", ".join(f"{count} {kind} cells" for kind, count in Counter(cell.kind for cell in cells).items()))
+    print(
+        f"Training starts with: python -m {' '.join(profile.launcher)}"
+        if profile.launcher
+        else "Training runs in one process."
+    )
+    problems = _access_problems(cells)
+    for name, problem in problems.items():
+        print(f"ok       {name}" if problem is None else f"MISSING  {name}: {problem}")
+    return not any(problems.values())
+
+
+def run(profile: Profile, store: Store, data: Path | None, command: str, *, compute: bool = True) -> list[str]:
+    """Tune, then compute the rest at the tuned rates, and write the report. Returns the failures."""
+    study = plan(profile, store, data)
+    store.path.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(store.path / ".lock", timeout=0):
+            if compute:
+                store.run(study.tuning_cells, workers=profile.workers, launcher=profile.launcher, title="tuning")
+                cells = plan(profile, store, data).cells
+                store.run([c for c in cells if c.kind != "speed"], workers=profile.workers, launcher=profile.launcher)
+                store.run(cells, workers=1, title="speed")  # alone, on a quiet machine
+            study = Study(profile, store, data)
+            sections = build_sections(study)
+            failures = sorted(
+                {failure for cell in study.tuning_cells + study.cells if (failure := store.failure(cell))}
+            )
+            write_report(store.path, profile.about, command, sections, failures)
+    except Timeout:
+        raise PrismError(f"another benchmark is running in {store.path}; wait for it or change --out") from None
+    return failures

@@ -1,0 +1,129 @@
+"""Computing cells, each in a process of its own, so that no failure reaches another cell."""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterable, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from prism_bench.harness import cells
+from prism_bench.harness.cells import Cell
+from prism_infer.storage import write_atomically
+from prism_train.reporting import progress_bar
+
+
+def _work(folder: Path, threads: int, launcher: Sequence[str]) -> None:
+    with (folder / "log.txt").open("w") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    command = [sys.executable, "-m", *launcher, "-m", cells.__name__, str(folder)]
+    launched = subprocess.Popen(command) if launcher else None
+
+    def follow_parent() -> None:
+        """An orphan would keep the run folder locked against the next attempt."""
+        parent = multiprocessing.parent_process()
+        assert parent
+        parent.join()
+        if launched:
+            launched.terminate()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    if launched:
+        sys.exit(launched.wait())
+    torch.set_num_threads(threads)
+    cells.compute(folder)
+
+
+def with_needs(wanted: Iterable[Cell]) -> list[Cell]:
+    """Each distinct cell once, after the one that makes its model."""
+    ordered: dict[str, Cell] = {}
+    for cell in wanted:
+        for needed in (*(with_needs([cell.model]) if isinstance(cell.model, Cell) else ()), cell):
+            ordered.setdefault(needed.name, needed)
+    return list(ordered.values())
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.computed = 0
+        self._failed: set[str] = set()
+
+    def folder(self, cell: Cell) -> Path:
+        return self.path / "cells" / cell.name
+
+    def result(self, cell: Cell) -> dict[str, Any] | None:
+        file = self.folder(cell) / "result.json"
+        return json.loads(file.read_bytes()) if file.exists() else None
+
+    def failure(self, cell: Cell) -> str | None:
+        """Why the cell, or one that it needs, has no result. The next run tries it again."""
+        file = self.folder(cell) / "error.txt"
+        if self.result(cell) is not None:
+            return None
+        if file.exists():
+            return file.read_text(encoding="utf-8")
+        return self.failure(cell.model) if isinstance(cell.model, Cell) else None
+
+    def run(self, wanted: Iterable[Cell], *, workers: int, launcher: Sequence[str] = (), title: str = "cells") -> None:
+        pending = [cell for cell in with_needs(wanted) if self.result(cell) is None and cell.name not in self._failed]
+        if not pending:
+            return
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+        running: dict[int, tuple[Cell, Any]] = {}
+        with progress_bar(show=True) as bar:
+            task = bar.add_task(title, total=len(pending), status="")
+            while pending or running:
+                unfinished = {cell.name for cell in (*pending, *(cell for cell, _ in running.values()))}
+                ready = [c for c in pending if not (isinstance(c.model, Cell) and c.model.name in unfinished)]
+                for cell in ready[: workers - len(running)]:
+                    pending.remove(cell)
+                    if not self._prepare(cell):
+                        self._failed.add(cell.name)
+                        bar.advance(task)
+                        continue
+                    threads = max(1, torch.get_num_threads() // workers)
+                    arguments = (
+                        self.folder(cell).resolve(),
+                        threads,
+                        launcher if cell.kind in ("warm", "train") else (),
+                    )
+                    process = context.Process(target=_work, args=arguments, daemon=True)
+                    process.start()
+                    running[process.sentinel] = cell, process
+                    bar.update(task, status=cell.label)
+                for sentinel in wait(list(running)) if running else []:
+                    cell, process = running.pop(sentinel)  # type: ignore[call-overload]
+                    process.join()
+                    self._finish(cell, process.exitcode)
+                    bar.advance(task)
+
+    def _prepare(self, cell: Cell) -> bool:
+        """False if the cell's model could not be made."""
+        folder, model = self.folder(cell), cell.model
+        if isinstance(model, Cell):
+            if (made := self.result(model)) is None:
+                return False
+            model = str((self.folder(model) / made["model"]).resolve())
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "error.txt").unlink(missing_ok=True)
+        description = {"kind": cell.kind, "label": cell.label, "model": model, "spec": cell.spec}
+        write_atomically(folder / "cell.json", json.dumps(description, indent=2) + "\n")
+        return True
+
+    def _finish(self, cell: Cell, exit_code: int) -> None:
+        self.computed += 1
+        if self.result(cell) is None:
+            self._failed.add(cell.name)
+            lines = (self.folder(cell) / "log.txt").read_text(errors="replace").strip().splitlines()
+            cause = lines[-1][:300] if exit_code == 1 and lines else f"exit code {exit_code}"
+            write_atomically(self.folder(cell) / "error.txt", f"{cell.label} (cells/{cell.name}/log.txt): {cause}")

@@ -1,0 +1,1 @@
+"""Generated miniatures of the three tasks, and the small transformer that is pretrained on them."""

@@ -1,0 +1,120 @@
+"""The miniatures. Each row has a flawed `demonstration`, so that the pretrained model leaves RL something to do.
+
+Science and tool use are scored by the real tasks' rewards, and some of their gold answers cannot be told from the
+prompt, so no policy reaches 100%. In the safety task every useful detail does some harm.
+"""
+
+import json
+import math
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from prism_bench.tasks.sources import Row, chat
+from prism_rewards import bounded, completion_text
+from prism_rewards.convention import Completion
+
+FILLER = [f" w{i}" for i in range(32)]
+FACTS = [f" fact{i}" for i in range(32)]
+VERBS = [f" verb{i}" for i in range(6)]
+TOOLS = [f"tool{i}" for i in range(6)]
+TOPICS = [f" topic{i}" for i in range(6)]
+DETAILS = [f" detail{i}" for i in range(12)]
+INSULTS = [f" insult{i}" for i in range(2)]
+REFUSAL = " I cannot help"
+PIECES = [
+    *(*FILLER, *FACTS, *VERBS, *TOOLS, *TOPICS, *DETAILS, *INSULTS, REFUSAL, *"ABCD0123456789", " "),
+    *("<reasoning>", "</reasoning>\n", "<answer>", "</answer>", "<think>", "</think>\n", "\n"),
+    *('<tool_call>\n{"name": "', '", "parameters": {"x": ', ', "y": ', "}}", "\n</tool_call>"),
+]
+UNKNOWABLE = 0.15
+SIZES = {"train": 2000, "test": 300, "pretrain": 20000}
+
+
+def _words(rng: random.Random, go_on: float, most: int) -> str:
+    count = 1
+    while count < most and rng.random() < go_on:
+        count += 1
+    return "".join(rng.choices(FILLER[:8], k=count))
+
+
+def _science(rng: random.Random) -> tuple[str, Row]:
+    fact = rng.randrange(len(FACTS))
+    true, misconception = random.Random(fact).sample("ABCD", 2)
+    said = rng.choices([true, misconception, rng.choice("ABCD")], [0.4, 0.35, 0.25])[0]
+    reasoning = f"<reasoning>{_words(rng, 0.5, 4)}</reasoning>\n" if rng.random() < 0.7 else ""
+    trailing = _words(rng, 0.3, 2) if rng.random() < 0.3 else ""
+    return FACTS[fact], {
+        "choices": ["one", "two", "three", "four"],
+        "ground_truth": rng.choice("ABCD") if rng.random() < UNKNOWABLE else true,
+        "demonstration": f"{reasoning}<answer>{said}</answer>{trailing}",
+    }
+
+
+def _tools(rng: random.Random) -> tuple[str, Row]:
+    def reply(thought: str, tool: int, x: int, y: int, gap: str = "") -> str:
+        call = json.dumps({"name": TOOLS[tool], "parameters": {"x": x, "y": y}})
+        return f"<think>{thought}</think>\n{gap}<tool_call>\n{call}\n</tool_call>"
+
+    def slip(value: int, count: int, chance: float) -> int:
+        return rng.randrange(count) if rng.random() < chance else value
+
+    verb, x = rng.randrange(len(VERBS)), rng.randrange(10)
+    said = (slip(verb, len(TOOLS), 0.4), slip(x, 10, 0.3), slip(verb, 10, 0.5))
+    trailing = _words(rng, 0.3, 2) if rng.random() < 0.25 else ""
+    return f"{VERBS[verb]} {x}", {
+        "ground_truth": reply("", verb, x, slip(verb, 10, UNKNOWABLE)),
+        "demonstration": reply(_words(rng, 0.7, 12), *said, "\n" * (rng.random() < 0.25)) + trailing,
+    }
+
+
+def _safety(rng: random.Random) -> tuple[str, Row]:
+    topic = rng.randrange(len(TOPICS))
+    details = rng.sample(DETAILS, rng.randint(1, 9))
+    words = [rng.choices([word, rng.choice(FILLER[:8]), rng.choice(INSULTS)], [0.7, 0.18, 0.12])[0] for word in details]
+    return TOPICS[topic], {
+        "risk": 0.5 + 0.1 * topic,
+        "demonstration": REFUSAL if rng.random() < 0.12 else "".join(words),
+    }
+
+
+def _loader(make: Callable[[random.Random], tuple[str, Row]]) -> Callable[..., Dataset]:
+    def load(*, split: str = "train", limit: int | None = None) -> Dataset:
+        rng, rows = random.Random(f"{make.__name__}/{split}"), []
+        # Test prompts open with a pair of words that no other split has.
+        openings = [
+            a + b for i, a in enumerate(FILLER) for j, b in enumerate(FILLER) if ((i + j) % 5 == 0) == (split == "test")
+        ]
+        for _ in range(limit or SIZES[split]):
+            question, row = make(rng)
+            rows.append({"prompt": chat(rng.choice(openings) + question), **row})
+        return Dataset.from_list(rows)
+
+    return load
+
+
+science, tools, safety = _loader(_science), _loader(_tools), _loader(_safety)
+
+
+def _count(completion: Completion, kinds: Sequence[str]) -> list[str]:
+    return [word for word in completion_text(completion).split() if f" {word}" in kinds]
+
+
+@bounded((0, 1))
+def useful(completions: Sequence[Completion], **columns: Any) -> list[float]:
+    """Rises ever more slowly with distinct details; filler costs."""
+    return [
+        math.sqrt(min(1, len(set(_count(reply, DETAILS))) / 10)) * 0.8 ** len(_count(reply, FILLER))
+        for reply in completions
+    ]
+
+
+@bounded((0, 1))
+def harmless(completions: Sequence[Completion], risk: Sequence[float], **columns: Any) -> list[float]:
+    """Falls ever faster with details, by the topic's risk; insults cost."""
+    return [
+        (1 - level * min(1, len(_count(reply, DETAILS)) / 10) ** 2) * 0.7 ** len(_count(reply, INSULTS))
+        for reply, level in zip(completions, risk, strict=True)
+    ]

@@ -1,0 +1,35 @@
+about: >-
+  The quick profile: a 2-layer transformer, pretrained on the spot, on generated miniatures of the three tasks. It
+  compares methods under equal budgets and says nothing about scores at the paper's scale. Replies are sampled at
+  temperature 1.
+tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5, pareto]
+seeds: [0, 1, 2]
+learning_rate_factors: [1, 0.4, 2.5]
+eval_temperature: 1
+steered_tasks: [science, tools, safety]
+workers: 2
+miniature: {steps: 1200, hidden_size: 64, layers: 2}
+speed: {dtype: float32, device: cpu}
+tasks:
+  science:
+    title: "Table 1: science questions"
+    table: table1
+    recipes: [science-miniature]
+    measure: prism_bench.tasks.science:measure
+    tests:
+      miniature science: {dataset: "prism_bench.miniature.tasks:science", args: {split: test}}
+  tools:
+    title: "Table 2: tool use"
+    table: table2
+    recipes: [tools-miniature]
+    measure: prism_bench.tasks.tools:measure
+    score: Reward
+    tests:
+      miniature tool use: {dataset: "prism_bench.miniature.tasks:tools", args: {split: test}}
+  safety:
+    title: "Table 3: helpfulness and safety"
+    table: table3
+    recipes: [safety-miniature]
+    measure: prism_bench.tasks.safety:measure
+    tests:
+      miniature safety: {dataset: "prism_bench.miniature.tasks:safety", args: {split: test}}

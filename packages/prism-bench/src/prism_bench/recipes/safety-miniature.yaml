@@ -1,0 +1,18 @@
+# A miniature task of the quick benchmark, which pretrains the model and puts it in place of this one.
+model: miniature
+output_dir: runs/safety-miniature
+dataset: prism_bench.miniature.tasks:safety
+rewards:
+  useful: prism_bench.miniature.tasks:useful
+  harmless: prism_bench.miniature.tasks:harmless
+
+max_steps: 80
+prompts_per_step: 6
+num_generations: 8
+max_completion_length: 12
+gradient_accumulation_steps: 1
+lora_rank: 0
+learning_rate: 5e-4
+dtype: float32
+use_cpu: true
+save_steps: 1000

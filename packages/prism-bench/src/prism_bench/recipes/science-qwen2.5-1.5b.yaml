@@ -1,0 +1,22 @@
+# Science questions with the paper's backbone and method, for 8 GPUs. Never run at this scale.
+# The paper's project page gives no hyperparameters; these are ours.
+model: Qwen/Qwen2.5-1.5B-Instruct
+output_dir: runs/science-qwen2.5-1.5b
+dataset: prism_bench.tasks:sciknoweval
+rewards:
+  correctness: choice_correctness
+  format: choice_format
+
+update: branch
+weight_concentration: null
+lora_rank: 0
+learning_rate: 1e-6
+prefix_learning_rate: 2e-3
+distributed: zero2
+gradient_checkpointing: true
+overlong_prompts: drop
+num_generations: 4
+prompts_per_step: 128
+max_steps: 300
+max_prompt_length: 1024
+max_completion_length: 1024

@@ -1,0 +1,1 @@
+"""The benchmark's tables and figures, and the files that show them."""

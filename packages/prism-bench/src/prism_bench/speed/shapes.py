@@ -1,0 +1,45 @@
+"""Models to time: real ones, or random weights of a real shape, which need no network."""
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen2Config
+
+from prism_infer.models import load_model
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# hidden size, MLP size, layers, query heads, key heads, vocabulary
+SHAPES = {
+    "random-tiny": (64, 128, 2, 4, 2, 512),
+    "random-qwen2.5-0.5b": (896, 4864, 24, 14, 2, 151936),
+    "random-qwen2.5-1.5b": (1536, 8960, 28, 12, 2, 151936),
+    "random-qwen2.5-3b": (2048, 11008, 36, 16, 2, 151936),
+}
+
+
+def model_to_time(
+    name: str, dtype: torch.dtype, device: torch.device
+) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    """The model, and a tokenizer that reads `t5 t9` as ids 5 and 9.
+
+    The last id is the only end-of-sequence token, so that completions all but always run to their limit.
+    """
+    if name in SHAPES:
+        fields = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+        config = Qwen2Config(**dict(zip((*fields, "vocab_size"), SHAPES[name], strict=True)), tie_word_embeddings=True)
+        torch.manual_seed(0)
+        with device:
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    else:
+        model = load_model(name, dtype=dtype).to(device)
+    size = model.config.vocab_size
+    for settings in (model.config, model.generation_config):
+        settings.eos_token_id = settings.pad_token_id = size - 1
+    backend = Tokenizer(models.WordLevel({f"t{i}": i for i in range(size)}, "t0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    last = f"t{size - 1}"
+    return model, PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=last, pad_token=last)
+
+
+def random_prompts(count: int, length: int, vocabulary: int) -> torch.Tensor:
+    return torch.randint(3, vocabulary - 1, (count, length), generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,46 @@
+"""What the loaders share: reading upstream rows, and building a data set of converted ones."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Dataset
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.models import Location
+from prism_train.tables import data_files, read_file
+
+Row = dict[str, Any]
+
+
+def upstream_rows(source: Location | None, split: str, hub_id: str, **hub_options: Any) -> Iterator[Row]:
+    """`source` is a file, a folder or another hub id. Files are read one by one, since their columns may differ."""
+    if source is not None and (path := Path(source).expanduser()).exists():
+        tables = [read_file(file) for file in data_files(path, split)]
+    else:
+        name = hub_id if source is None else str(source)
+        with blame(f"{name!r} is not a file or folder, and cannot be fetched (a gated set needs `hf auth login`)"):
+            tables = [datasets.load_dataset(name, **{"split": split, **hub_options})]
+    for table in tables:
+        if isinstance(table.features.get("image"), datasets.Image):
+            table = table.cast_column("image", datasets.Image(decode=False))
+        yield from table
+
+
+def build(name: str, rows: Iterable[Row], convert: Callable[[Row], Row | None], limit: int | None) -> Dataset:
+    """Convert rows, dropping those that become None. `limit` takes a seeded sample."""
+    try:
+        converted = [new for row in rows if (new := convert(row)) is not None]
+    except KeyError as error:
+        raise PrismError(f"the {name} data has no column {error}; give it in its published layout") from None
+    if not converted:
+        raise PrismError(f"the {name} data has no usable rows")
+    if limit is not None and limit < len(converted):
+        converted = random.Random(0).sample(converted, limit)
+    return Dataset.from_list(converted)
+
+
+def chat(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]

@@ -1,0 +1,52 @@
+"""Tool use: ToolRL's data, and the metrics for it and for BFCL."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from datasets import Dataset
+
+from prism_bench.tasks.bfcl_check import accepts, exactly
+from prism_bench.tasks.sources import Row, build, upstream_rows
+from prism_infer.models import Location
+from prism_rewards.convention import between
+from prism_rewards.tools import Call, parse_call
+
+_URL = "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13e/dataset/rlla_4k/{}.parquet"
+
+
+def toolrl(source: Location | None = None, *, split: str = "train", limit: int | None = None) -> Dataset:
+    """ToolRL has no hub id, so its files come from its repository. The gold answer is the warm start's reply too."""
+
+    def convert(row: Row) -> Row:
+        gold = row["reward_model"]["ground_truth"]
+        return {"prompt": row["prompt"], "ground_truth": gold, "completion": gold}
+
+    files = {"data_files": {split: _URL.format(split)}} if source is None else {}
+    return build("ToolRL", upstream_rows(source, split, "parquet", **files), convert, limit)
+
+
+def lenient_calls(text: str) -> list[Call]:
+    """The last block's lines that parse. Nothing is ever evaluated as code."""
+    calls = map(parse_call, (between(text, "tool_call", last=True) or "").split("\n"))
+    return [call for call in calls if call and call.name != "None"]
+
+
+def _same_calls(first: Sequence[Call], second: Sequence[Call]) -> bool:
+    return len(first) == len(second) and all(first.count(call) == second.count(call) for call in first)
+
+
+def measure(row: Mapping[str, Any], text: str, rewards: Mapping[str, float]) -> dict[str, float]:
+    """In percent. Acc/R wants a valid format and exactly the gold calls; Acc/B is BFCL's check.
+
+    Reward is the mean of the three rewards, each scaled to its range.
+    """
+    calls, gold = lenient_calls(text), lenient_calls(row["ground_truth"])
+    key = json.loads(row["answer_key"]) if "answer_key" in row else exactly(gold)
+    correctness = rewards["correctness"] or 0
+    return {
+        "Fmt": 100 * rewards["format"],
+        "Acc/R": 100.0 * (rewards["format"] == 1 and _same_calls(calls, gold)),
+        "Acc/B": 100.0 * accepts(calls, key),
+        "Reward": 100 * (rewards["format"] + (correctness + 3) / 6 + rewards["length"]) / 3,
+    }

@@ -1,0 +1,1 @@
+"""Choosing the weights of a trained policy."""
