@@ -2,15 +2,17 @@
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from prism_infer import Policy
+from prism_infer.encoding import encode_prompt
 
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}a:{% endif %}"
 )
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 SIZES = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -61,6 +63,14 @@ def save_model(folder, kind="llama", **overrides):
     return str(folder)
 
 
+def save_classifier(folder, id2label=None):
+    config = make_model().config
+    config.id2label = id2label or {0: "score"}
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def make_policy(kind="llama", rewards=("a", "b"), **overrides):
     """A policy whose branches differ."""
     policy = Policy.from_model(make_model(kind, **overrides), make_tokenizer(), list(rewards))
@@ -78,3 +88,18 @@ def branch_logits(model, offsets, prompt_ids, completion_ids):
         shifted = torch.cat([embeddings[: end - used], embeddings[end - used : end] + offset[-used:], embeddings[end:]])
         logits.append(model(inputs_embeds=shifted[None], use_cache=False).logits[0, end - 1 :])
     return torch.stack(logits)
+
+
+def scripted_policy(reply):
+    """A real model, fitted to give `reply` to any prompt of "hi" with or without `TOOLS`."""
+    model, tokenizer = make_model(initializer_range=0.05), make_tokenizer()
+    target = [*tokenizer(reply, add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
+    prompts = [encode_prompt(tokenizer, "hi", tools=tools) for tools in (None, TOOLS)]
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(120):
+        for prompt in prompts:
+            model(torch.tensor([prompt + target]), labels=torch.tensor([[-100] * len(prompt) + target])).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return Policy.from_model(model, tokenizer, ["a", "b"])

@@ -24,7 +24,9 @@ SETTINGS: dict[str, Any] = {
     "num_generations": 4,
     "max_completion_length": MAX_TOKENS,
     "temperature": 0.8,
-    "weight_concentration": 0.3,
+    "weight_concentration": 0.3,  # with so few steps, spend them near the ends of the trade-off
+    "default_weight_share": 0.0,
+    "prefix_learning_rate": 2.5e-2,
     "learning_rate": 3e-4,
     "lora_rank": 8,
     "gradient_accumulation_steps": 1,

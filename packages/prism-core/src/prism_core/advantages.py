@@ -10,19 +10,24 @@ from prism_core.tensors import check_groups, check_shape, widen
 Weights = Tensor | Sequence[float] | None
 
 
-def standardize(values: Tensor, dim: int) -> Tensor:
-    """z(x) = (x − mean) / (std + 1e-4) along `dim`, with Bessel's correction, as in TRL.
-
-    NaNs are left out and get 0. Constant values, or fewer than two, give exact zeros and finite gradients.
-    """
+def _center(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """x − mean, with 0 for NaN, and how many values there are."""
     values = widen(values)
     present = ~values.isnan()
     # Measured from one of its own members, a constant group is exactly zero before any rounding.
     anchor = torch.where(present, values, -torch.inf).amax(dim, keepdim=True).detach()
     shifted = torch.where(present, values - anchor, 0)
     count = present.sum(dim, keepdim=True)
-    centered = torch.where(present, shifted - shifted.sum(dim, keepdim=True) / count.clamp(min=1), 0)
-    std = torch.linalg.vector_norm(centered, dim=dim, keepdim=True) / (count - 1).clamp(min=1).to(values).sqrt()
+    return torch.where(present, shifted - shifted.sum(dim, keepdim=True) / count.clamp(min=1), 0), count
+
+
+def standardize(values: Tensor, dim: int) -> Tensor:
+    """z(x) = (x − mean) / (std + 1e-4) along `dim`, with Bessel's correction, as in TRL.
+
+    NaNs are left out and get 0. Constant values, or fewer than two, give exact zeros and finite gradients.
+    """
+    centered, count = _center(values, dim)
+    std = torch.linalg.vector_norm(centered, dim=dim, keepdim=True) / (count - 1).clamp(min=1).to(centered).sqrt()
     return centered / (std + 1e-4)
 
 
@@ -87,3 +92,29 @@ def frontier_advantages(advantages: Tensor, weights: Weights) -> Tensor:
     """
     check_groups("advantages", advantages)
     return advantages.shape[-1] * _weighted_sum(widen(advantages), weights)
+
+
+def group_variance(rewards: Tensor) -> Tensor:
+    """Each reward's variance within groups, averaged over the groups that have two scores; else 0. [B,G,N] -> [N]."""
+    check_groups("rewards", rewards)
+    centered, count = _center(rewards, 1)
+    return centered.square().sum((0, 1)) / (count - 1).clamp(min=0).sum((0, 1)).clamp(min=1)
+
+
+def pooled_advantages(rewards: Tensor, weights: Weights, variance: Tensor) -> Tensor:
+    """z(Σₖ wₖ·rₖ/σₖ), with each σₖ² pooled over many groups (ours). [B,G,N] -> [B,G].
+
+    Standardised group by group, as in `frontier_advantages`, two opposed rewards cancel exactly, so the larger weight
+    wins outright and the policy runs to an end of the trade-off. A common scale keeps their curvature, and with it an
+    optimum in between.
+
+    Args:
+        weights: [N] or [B,N].
+        variance: [N], such as the mean of `group_variance` over the steps so far. A reward with 0 is left out.
+    """
+    check_groups("rewards", rewards)
+    check_shape("variance", variance, rewards.shape[2:])
+    present = ~rewards.isnan()
+    centered = _center(rewards, 1)[0]
+    scale = torch.where(variance > 0, variance.detach().rsqrt(), 0).to(centered)
+    return standardize_scored(_weighted_sum(centered * scale, weights), present)

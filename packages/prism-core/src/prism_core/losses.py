@@ -26,7 +26,7 @@ def clipped_loss(
     """GRPO's loss −min(ρA, clip(ρ, 1 − ε, 1 + ε_high)·A), with ρ = π(y) / π_old(y).
 
     The clip leaves ρ unbounded where A < 0, so ρ is capped at `max_ratio` (ours). Gradient reaches `logprobs`
-    only. With the mixture's log-probs and `frontier_advantages`, this is the `frontier` update.
+    only. With the mixture's log-probs and `pooled_advantages`, this is the `frontier` update.
 
     Args:
         logprobs, old_logprobs: [...,T].

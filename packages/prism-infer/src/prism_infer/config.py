@@ -1,6 +1,6 @@
 """What `prism_config.json` holds, and how named weights become one coefficient per branch."""
 
-import math
+import sys
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Literal, Self
@@ -12,6 +12,8 @@ from prism_infer.errors import PrismError
 
 FORMAT_VERSION = 1
 MAX_GAMMA = 100.0
+
+_NUMBER = int | float | Real  # Real admits numpy's scalars
 
 Weights = Mapping[str, float] | str | None
 
@@ -55,8 +57,8 @@ def normalize_weights(weights: Mapping[str, float], names: Sequence[str]) -> lis
     if missing := [name for name in names if name not in weights]:
         raise PrismError(f"weights leave out {missing[0]!r}; {valid}")
     for name, value in weights.items():
-        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-            raise PrismError(f"weight {name}={value!r} must be a finite number, 0 or more; {valid}")
+        if isinstance(value, bool) or not isinstance(value, _NUMBER) or not 0 <= value <= sys.float_info.max:
+            raise PrismError(f"weight {name}={value!r:.40} must be a finite number, 0 or more; {valid}")
     largest = max(weights.values())
     if largest == 0:
         raise PrismError(f"weights are all zero; {valid}")

@@ -21,7 +21,7 @@ _RL_ONLY = {
     *("method", "reward_weights", "update", "weight_concentration", "gamma", "negative_weighting", "shared_positive"),
     *("negative_branch", "individual_rollouts", "prefix_length", "prefix_learning_rate", "epsilon", "epsilon_high"),
     *("beta", "warm_start_steps", "warm_start_learning_rate", "warm_start_column", "eval_steps", "model_revision"),
-    "num_completions_to_log",
+    *("num_completions_to_log", "default_weight_share"),
 }
 
 

@@ -28,8 +28,16 @@ _ABOVE_ZERO = (
     *("save_total_limit", "eval_steps", "reward_timeout_s", "warm_start_learning_rate"),
 )
 _ZERO_OR_MORE = (
-    *("top_k", "beta", "gamma", "prefix_learning_rate", "warmup_steps", "weight_decay", "max_grad_norm"),
-    *("lora_rank", "warm_start_steps", "num_completions_to_log"),
+    *(
+        "top_k",
+        "beta",
+        "gamma",
+        "prefix_learning_rate",
+        "warmup_steps",
+        "weight_decay",
+        "max_grad_norm",
+    ),
+    *("default_weight_share", "lora_rank", "warm_start_steps", "num_completions_to_log"),
 )
 
 
@@ -49,6 +57,8 @@ class TrainConfig:
         update: "branch" is the paper's rule and "frontier" is ours. By default "frontier", unless
             `negative_weighting`, `shared_positive` or `individual_rollouts` asks for "branch".
         weight_concentration: Of the Dirichlet that draws each prompt's weights; null always uses `reward_weights`.
+        default_weight_share: Of the prompts, which use `reward_weights` and not a draw. More favours the default
+            trade-off, and less widens the range of steering.
         gamma: The negative branch's weight.
         negative_weighting: How failures are combined for the negative branch.
         shared_positive: Ablation: one positive branch, trained on the GDPO advantage.
@@ -89,6 +99,7 @@ class TrainConfig:
     reward_weights: dict[str, float] | None = None
     update: Literal["branch", "frontier"] | None = None
     weight_concentration: float | None = 0.5
+    default_weight_share: float = 0.5
     gamma: float = DEFAULT_GAMMA
     negative_weighting: NegativeWeighting = "soft_conjunction"
     shared_positive: bool = False
@@ -143,7 +154,7 @@ class TrainConfig:
             value = getattr(self, name)
             if value is not None and (value < 0 or (value == 0 and name in _ABOVE_ZERO)):
                 raise ValueError(f"{name} must be {'above 0' if name in _ABOVE_ZERO else '0 or more'}, got {value}")
-        for name, most in (("top_p", 1), ("gamma", MAX_GAMMA)):
+        for name, most in (("top_p", 1), ("default_weight_share", 1), ("gamma", MAX_GAMMA)):
             if getattr(self, name) > most:
                 raise ValueError(f"{name} must be at most {most:g}, got {getattr(self, name)}")
         if self.method == "grpo-product" and self.reward_weights:

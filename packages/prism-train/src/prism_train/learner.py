@@ -49,6 +49,7 @@ class Learner:
         )
         conditioned = len(policy.offsets) > 1  # a lone branch is an ordinary model, and its offsets stay zero
         self.offsets = nn.Parameter(policy.offsets.to(cluster.device, copy=True), requires_grad=conditioned)
+        self.memory: dict[str, Tensor] = {}  # whatever else the method carries between steps
         self._offset_optimizer = make_optimizer([self.offsets], config, weight_decay=0.0)
 
     @contextmanager
@@ -105,10 +106,11 @@ class Learner:
         self.backend.save(folder)
         if self._cluster.is_main:
             state = {"offsets": self.offsets.detach(), "optimizer": self._offset_optimizer.state_dict()}
-            torch.save(state, folder / "offsets.pt")
+            torch.save(state | {"memory": self.memory}, folder / "offsets.pt")
 
     def load(self, folder: Path) -> None:
         self.backend.load(folder)
         state = torch.load(folder / "offsets.pt", map_location="cpu", weights_only=True)
+        self.memory = state["memory"]
         self.offsets.data.copy_(state["offsets"])
         self._offset_optimizer.load_state_dict(state["optimizer"])

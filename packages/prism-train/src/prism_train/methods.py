@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from prism_core import (
-    frontier_advantages,
     gdpo_advantages,
     group_advantages,
+    group_variance,
     mixture_alpha,
     negative_advantages,
+    pooled_advantages,
     product_advantages,
     sample_weights,
     sum_advantages,
@@ -45,19 +46,22 @@ class Method:
     def coefficients(self, step: int) -> Tensor:
         """The mixture that samples each of the step's prompts, on all ranks. -> [B,K]."""
         config, prompts, branches = self._config, self._config.prompts_per_step, len(self.branches)
+        places = torch.arange((step - 1) * prompts, step * prompts)
         if config.individual_rollouts:
-            return torch.eye(branches)[torch.arange((step - 1) * prompts, step * prompts) % branches]
+            return torch.eye(branches)[places % branches]
+        weights = torch.tensor(self._shares if self._steers else [1.0]).expand(prompts, -1)
         if self._steers and config.weight_concentration:
             seed = derive_seed(config.seed, "weights", step)
-            weights = sample_weights(prompts, len(self._names), config.weight_concentration, seed=seed)
-        else:
-            weights = torch.tensor(self._shares if self._steers else [1.0]).expand(prompts, -1)
+            drawn = sample_weights(prompts, len(self._names), config.weight_concentration, seed=seed)
+            share = config.default_weight_share
+            at_default = ((places.double() + 1) * share).floor() > (places.double() * share).floor()  # evenly spread
+            weights = torch.where(at_default[:, None], weights, drawn)
         if not self._negative:
             return weights
         return torch.cat([mixture_alpha(weights, config.gamma), torch.full((prompts, 1), -config.gamma)], 1)
 
-    def advantages(self, rewards: Tensor, coefficients: Tensor) -> Tensor:
-        """From all ranks' rewards [B,G,N]: [B,G,K] for the `branch` rule, else [B,G,1]."""
+    def advantages(self, rewards: Tensor, coefficients: Tensor, memory: dict[str, Tensor]) -> Tensor:
+        """From all ranks' rewards [B,G,N]: [B,G,K] for `branch`, else [B,G,1]. `memory` lasts from step to step."""
         config = self._config
         match config.rule:
             case "grpo-sum":
@@ -66,10 +70,12 @@ class Method:
                 return product_advantages(self._to_unit(rewards))[..., None]
             case "gdpo":
                 return gdpo_advantages(rewards, self._weights)[..., None]
+            case "frontier":
+                variance = memory.get("variance", 0) + group_variance(rewards)
+                memory["variance"], memory["steps"] = variance, memory.get("steps", 0) + torch.tensor(1)
+                alpha = coefficients[:, : len(self._names)]
+                return pooled_advantages(rewards, alpha, variance / memory["steps"])[..., None]
         own = group_advantages(rewards)
-        if config.rule == "frontier":
-            alpha = coefficients[:, : len(self._names)]
-            return frontier_advantages(own, alpha / alpha.sum(1, keepdim=True))[..., None]
         columns = [own if self._steers else gdpo_advantages(rewards, self._weights)[..., None]]
         if self._negative:
             columns.append(negative_advantages(own, config.negative_weighting, mask=~rewards.isnan())[..., None])

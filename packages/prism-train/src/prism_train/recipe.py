@@ -8,13 +8,15 @@ from typing import Any
 
 import yaml
 from datasets import Dataset
-from jsonargparse import ArgumentError, ArgumentParser
+from jsonargparse import ArgumentError, ArgumentParser, get_loader
 from pydantic import ValidationError
 
 from prism_infer.errors import PrismError, blame, summary
 from prism_train.config import TrainConfig
 from prism_train.tables import load_table
 from prism_train.trainer import Trainer
+
+_MAPPINGS = ("rewards", "monitors", "reward_weights", "dataset_args", "eval_dataset_args")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,10 +75,29 @@ def take(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_flags(parser: ArgumentParser, flags: Sequence[str], **options: Any) -> dict[str, Any]:
+    """A dotted flag such as `--rewards.length.max_words 64` changes one entry of a mapping and keeps the rest."""
+    plain, dotted, words = [], [], iter(flags)
+    for word in words:
+        name, equals, text = word.partition("=")
+        if name.startswith("--") and "." in name:
+            dotted.append((name[2:].split("."), text if equals else next(words, "")))
+        else:
+            plain.append(word)
     try:
-        return dict(parser.parse_args(list(flags), **options).as_dict())
+        values = dict(parser.parse_args(plain, **options).as_dict())
     except ArgumentError as error:
         raise PrismError(" ".join(str(error).split())[:400]) from None
+    for (*parents, last), text in dotted:
+        if parents[0] not in _MAPPINGS:
+            raise PrismError(f"--{parents[0]} has no entries to set; those that do: {', '.join(_MAPPINGS)}")
+        target = values
+        for key in parents:
+            entry = target.get(key) or {}
+            target[key] = dict(entry) if isinstance(entry, dict) else {"use": entry}
+            target = target[key]
+        with blame(f"cannot read the value {text!r}"):
+            target[last] = get_loader("yaml")(text)
+    return values
 
 
 def make_parser() -> ArgumentParser:

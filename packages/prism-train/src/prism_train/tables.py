@@ -1,7 +1,10 @@
 """Reading data sets from files, folders and the hub."""
 
 import glob
+import gzip
+import json
 import re
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from prism_infer.models import Location
 from prism_rewards.references import import_reference
 
 _BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
+_VISIBLE = re.compile(r"\S")
 _SPLITS = {"train", "validation", "test"}
 
 
@@ -40,17 +44,34 @@ def data_files(source: Path, split: str) -> list[Path]:
     raise PrismError(f"{source} has no {', '.join(_BUILDERS)} file for the split {split!r}")
 
 
+def _read_json(path: Path) -> Dataset:
+    """An array of objects, or objects one after another. Arrow's own reader would turn "2024-01-02" into a date."""
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        text = file.read()
+    rows, decoder, end = [], json.JSONDecoder(), 0
+    while start := _VISIBLE.search(text, end):
+        value, end = decoder.raw_decode(text, start.start())
+        rows += value if isinstance(value, list) else [value]
+    if not rows or not all(isinstance(row, dict) for row in rows):
+        raise ValueError("it must hold one or more objects" if rows else "it is empty")
+    names = dict.fromkeys(name for row in rows for name in row)
+    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
+
+
 def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
     builder = _builder(path)
     if builder is None:
         raise PrismError(f"cannot tell the format of {path}; its name must end in one of {', '.join(_BUILDERS)}")
-    options: dict[str, Any] = {} if builder == "parquet" else {"encoding": "utf-8-sig"}
-    if builder == "csv":  # or "None" would be a missing value, "007" a number, and a stray comma would shift columns
-        options |= {"keep_default_na": False, "na_values": [""], "converters": {text_column: str}, "index_col": False}
     if not path.stat().st_size:
         raise PrismError(f"{path} is empty")
+    options: dict[str, Any] = {}
+    if builder == "csv":  # or "None" would be a missing value, "007" a number, and a stray comma would shift columns
+        options = {"keep_default_na": False, "na_values": [""], "converters": {text_column: str}, "index_col": False}
     datasets.disable_progress_bars()
-    with blame(f"cannot read any rows from {path} as UTF-8 {builder}"):
+    with blame(f"cannot read {path} as UTF-8 {builder}"), warnings.catch_warnings():
+        warnings.filterwarnings("error", "Length of header")  # pandas would drop the extra fields
+        if builder == "json":
+            return _read_json(path)
         return datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", **options)
 
 

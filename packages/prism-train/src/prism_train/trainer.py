@@ -98,7 +98,7 @@ class Trainer(Loop):
             groups = sample(self, learner, self.prompts, numbers, coefficients, config.num_generations, purpose=step)
         with self.timed("score"):
             rewards, scores = self._score(self.prompts, numbers, groups, step)
-        advantages = self.method.advantages(rewards, coefficients).float()
+        advantages = self.method.advantages(rewards, coefficients, learner.memory).float()
 
         self.metrics |= self._statistics(groups, rewards, scores)
         if cluster.is_main:

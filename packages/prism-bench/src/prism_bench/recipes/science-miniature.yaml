@@ -6,13 +6,13 @@ rewards:
   correctness: choice_correctness
   format: choice_format
 
-max_steps: 80
+max_steps: 40
 prompts_per_step: 6
 num_generations: 8
 max_completion_length: 12
 gradient_accumulation_steps: 1
 lora_rank: 0
-learning_rate: 5e-4
+learning_rate: 1e-3
 dtype: float32
 use_cpu: true
 save_steps: 1000

@@ -5,15 +5,15 @@ dataset: prism_bench.miniature.tasks:tools
 rewards:
   correctness: tool_correctness
   format: tool_format
-  length: {use: tool_length, max_words: 12}
+  length: {use: tool_length, max_words: 16}
 
-max_steps: 80
+max_steps: 40
 prompts_per_step: 6
 num_generations: 8
 max_completion_length: 22
 gradient_accumulation_steps: 1
 lora_rank: 0
-learning_rate: 5e-4
+learning_rate: 1e-3
 dtype: float32
 use_cpu: true
 save_steps: 1000

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from prism_infer.cli import main
+from tiny import make_policy
+
+
+@pytest.fixture
+def generate(tmp_path):
+    make_policy().save_pretrained(tmp_path / "p")
+    return lambda *flags: main(
+        ["generate", f"{tmp_path}/p", "--dtype", "float32", "--max-new-tokens", "6", *map(str, flags)]
+    )
+
+
+def test_one_prompt(generate, capsys):
+    generate("--weights", "a=0.7, b=0.3", "hi")
+    assert capsys.readouterr().out == make_policy().generate(["hi"], {"a": 7, "b": 3}, max_new_tokens=6)[0].text + "\n"
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"), [("a=1", "leave out 'b'"), ("a=x,b=1", "cannot read"), ("a=1,a=2", "twice")]
+)
+def test_bad_weights(generate, weights, message):
+    with pytest.raises(SystemExit, match=message):
+        generate("hi", "--weights", weights)
+
+
+def test_a_file_as_people_save_it(generate, tmp_path):
+    rows = [
+        {"prompt": "é\u2028", "id": 7},
+        {"messages": [{"role": "user", "content": "b"}], "weights": {"a": 1, "b": 0}},
+    ]
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes("\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode("utf-8-sig"))
+    generate("--input", source, "--output", output, "--temperature", 1, "--seed", 3, "--max-batch-size", 1)
+    expected = make_policy().generate(
+        ["é\u2028", "b"], [None, {"a": 1, "b": 0}], max_new_tokens=6, temperature=1, seed=3
+    )
+    written = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [row["completion"] for row in written] == [out.text for out in expected] and written[0]["id"] == 7
+    with pytest.raises(SystemExit, match="exists"):
+        generate("--input", source, "--output", source)
+
+
+@pytest.mark.parametrize("line", ["{", '{"text": "a"}', '{"prompt": "a", "weights": {"a": 1}}', '{"prompt": 3}'])
+def test_a_bad_line_is_named_before_anything_is_written(generate, tmp_path, line):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n\n' + line)
+    with pytest.raises(SystemExit, match="line 3"):
+        generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
+    assert not (tmp_path / "out.jsonl").exists()

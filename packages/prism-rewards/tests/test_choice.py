@@ -1,0 +1,58 @@
+import pytest
+
+from prism_rewards import choice_correctness, choice_format
+from prism_rewards.choice import extract_choice
+
+OPTIONS = ["the sun", "A rock", "water."]
+GOOD = "<reasoning>so</reasoning>\n<answer>B</answer>"
+
+
+@pytest.mark.parametrize(
+    ("text", "letter"),
+    [
+        (GOOD, "B"),
+        ("<answer>A</answer> no, <answer> (c) </answer>", "C"),
+        ("\\boxed{A} <answer>B</answer>", "B"),
+        ("the answer is A, so \\boxed{\\text{C}}", "C"),
+        ("Hence the answer is **B**.", "B"),
+        ("<answer>The  Sun.</answer>", "A"),
+        ("<answer>A rock</answer>", "B"),
+        ("<answer>C. water</answer>", "C"),
+        ("<answer>A. water</answer>", None),
+        ("<answer>A or B</answer>", None),
+        ("<answer>A, B</answer>", None),
+        ("<answer>D</answer>", None),
+        ("<answer></answer>", None),
+        ("B", None),
+    ],
+)
+def test_extraction(text, letter):
+    assert extract_choice(text, OPTIONS) == letter
+    assert choice_correctness([text], ground_truth=["B"], choices=[OPTIONS]) == [letter == "B"]
+
+
+def test_options_that_look_alike():
+    assert extract_choice("<answer>Aa</answer>", ["AA", "Aa", "aa"]) == "B"
+    assert extract_choice("<answer>A</answer>", ["B", "A"]) == "A"
+
+
+@pytest.mark.parametrize(
+    ("text", "settings", "expected"),
+    [
+        (f" {GOOD}\n", {}, 1),
+        (GOOD + " done", {}, 0),
+        ("Well " + GOOD, {}, 0),
+        (GOOD.replace("\n", " so "), {}, 0),
+        (GOOD + "<answer>B</answer>", {}, 0),
+        ("<answer>B</answer>", {}, 0),
+        (GOOD.replace(">B<", ">D<"), {}, 0),
+        (GOOD.replace(">B<", ">AB<"), {}, 0),
+        (GOOD.replace(">B<", ">water<"), {}, 0),
+        (GOOD.replace(">B<", ">water<"), {"accept_text": True}, 1),
+        (GOOD.replace("reasoning", "think"), {}, 0),
+        (GOOD.replace("reasoning", "think"), {"reasoning_tag": "think"}, 1),
+        ("so</think><answer>A</answer>", {"reasoning_tag": "think", "tag_in_prompt": True}, 1),
+    ],
+)
+def test_format(text, settings, expected):
+    assert choice_format([text], choices=[OPTIONS], **settings) == [expected]

@@ -1,0 +1,84 @@
+"""What each of two ranks runs for test_distributed.py. One launch does many cases, since starting is slow."""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from prism_rewards import RewardError
+from runs import DATA, even, fixed_rollouts, low, make_learner, saved_tensors, state, train, update_errors
+
+model, out, results = sys.argv[1], Path(sys.argv[2]), {}
+STRATEGIES = ["ddp", "zero1", "zero2", "zero3"]
+
+for strategy, update, rank, checkpointing in itertools.product(
+    STRATEGIES, ["branch", "frontier"], [0, 4], [False, True]
+):
+    settings = {
+        "gradient_accumulation_steps": 3,
+        "max_grad_norm": 0.5 * checkpointing,
+        "learning_rate": 0.1 if rank else 0.03,
+    }
+    learner, errors = update_errors(
+        steps=2, distributed=strategy, update=update, lora_rank=rank, gradient_checkpointing=checkpointing, **settings
+    )
+    engine = learner.backend.module
+    stage = None if strategy == "ddp" else engine.zero_optimization_stage()
+    results[f"update {strategy} {update} {rank} {checkpointing}"] = [type(engine).__name__, stage, max(errors)]
+
+for strategy in STRATEGIES:
+    weights = []
+    for scale in (1, 1000):
+        learner, _ = make_learner(distributed=strategy, update="branch", dtype="bfloat16")
+        share = slice(2 * torch.distributed.get_rank(), 2 * torch.distributed.get_rank() + 2)
+        before = state(learner)[0]
+        learner.update(fixed_rollouts("branch", share, negative_scale=scale), 1)
+        weights.append(state(learner)[0])
+    results[f"bfloat16 {strategy}"] = torch.equal(*weights) and not torch.equal(before, weights[0])
+
+
+def uneven(completion_ids, **columns):
+    lengths.append(max(map(len, completion_ids)))
+    return low(completion_ids)
+
+
+for strategy, rank, dtype in [
+    *itertools.product(STRATEGIES, [0, 4], ["float32"]),
+    ("zero2", 4, "bfloat16"),
+    ("zero3", 0, "bfloat16"),
+]:
+    lengths, name = [], f"{strategy}-{rank}-{dtype}"
+    settings = {"distributed": strategy, "lora_rank": rank, "dtype": dtype, "rewards": {"low": uneven, "even": even}}
+    settings |= {
+        "max_completion_length": 30,
+        "optim": "adamw",
+        "beta": 0.1,
+        "eval_dataset": DATA.select([0]),
+        "eval_steps": 2,
+    }
+    straight = train(model, out / name, **settings)
+    train(model, out / f"{name}-resumed", max_steps=2, **settings)
+    resumed = train(model, out / f"{name}-resumed", **settings)
+    results[f"resume {name}"] = straight == resumed and saved_tensors(out / name) == saved_tensors(
+        out / f"{name}-resumed"
+    )
+    results["lengths"] = lengths[:4]
+
+results["warm start"] = len(train(model, out / "warm", distributed="zero3", warm_start_steps=2, max_steps=1))
+
+
+def fails_on_rank_1(trainer_state, **columns):
+    assert torch.distributed.get_rank() == 0 or trainer_state.global_step < 2
+    return low(**columns)
+
+
+try:
+    train(model, out / "failing", distributed="zero3", rewards={"low": fails_on_rank_1})
+except RewardError as error:
+    results["failure"] = str(error)
+
+(out / f"rank-{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()

@@ -1,0 +1,56 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from prism_infer import Policy, PrismError
+from prism_train import distill
+from prism_train.cli import main
+from prism_train.run_folder import RunFolder
+from runs import train
+
+LOAD = """
+import sys
+sys.modules.update(dict.fromkeys(["prism_core", "prism_infer", "peft"]))
+from transformers import AutoModelForCausalLM, AutoTokenizer
+model, tokenizer = AutoModelForCausalLM.from_pretrained(sys.argv[1]), AutoTokenizer.from_pretrained(sys.argv[1])
+chat = [{"role": "user", "content": "a"}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+print(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["input_ids"].shape[1]:].tolist())
+"""
+
+
+def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp_path):
+    run, out = tmp_path / "run", tmp_path / "student"
+    train(base_model, run, max_steps=10, max_completion_length=2, prefix_learning_rate=0.2)
+    main(
+        [
+            "distill",
+            str(run),
+            "--weights",
+            "low=1,even=0",
+            "--out",
+            str(out),
+            "--max_steps",
+            "60",
+            "--dtype",
+            "float32",
+            "--learning_rate",
+            "5e-3",
+        ]
+    )
+    losses = [row["loss"] for row in RunFolder(out / "run").metrics()]
+    report = json.loads((out / "distill_report.json").read_text())
+    assert losses[-1] < losses[0] / 3 and report["kl_per_token"] > 0
+    assert report["student"]["rewards"].keys() == report["teacher"]["rewards"].keys() == {"low", "even"}
+    plain = subprocess.run([sys.executable, "-c", LOAD, out], capture_output=True, text=True, check=True).stdout
+    assert (
+        json.loads(plain)
+        == Policy.from_pretrained(out / "run", dtype="float32").generate(["a"], max_new_tokens=4)[0].token_ids
+    )
+
+    with pytest.raises(PrismError, match="coefficients was"):
+        distill(run, out, weights={"low": 0, "even": 1})
+    with pytest.raises(PrismError, match="not empty"):
+        distill(run, base_model)
