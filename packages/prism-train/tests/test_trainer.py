@@ -59,6 +59,8 @@ def test_weights_steer_opposed_rewards(learnable, tmp_path):
         num_generations=8,
         max_completion_length=1,
         prefix_learning_rate=0.1,
+        learning_rate=1e-3,
+        default_weight_share=0,
     )
     policy, prompts = Policy.from_pretrained(tmp_path), list(DATA["prompt"]) * 20
     shares = [

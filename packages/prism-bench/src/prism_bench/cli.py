@@ -58,19 +58,28 @@ def _eval(args: argparse.Namespace) -> bool:
         raise PrismError(f"{args.out} is not empty; choose another --out")
     tests = {name: task.tests[name] for name in args.sets or task.tests}
     data = {name: load_rows(study.test_data(args.task, recipe_name, test)) for name, test in tests.items()}
-    defaults = {"max_new_tokens": recipe.config.max_completion_length, "temperature": study.profile.eval_temperature}
+    defaults: dict = {
+        "max_new_tokens": recipe.config.max_completion_length,
+        "temperature": study.profile.eval_temperature,
+    }
     sampling = Sampling(**defaults | _given(args, "max_new_tokens", "temperature", "seed"))
     rewards = {name: load_reward(spec) for name, spec in recipe.rewards.items()}
     policy, results = load_any(args.model, dtype=args.dtype, device=args.device), {}
     args.out.mkdir(parents=True, exist_ok=True)
     for index, (name, test) in enumerate(tests.items(), 1):
         file = args.out / f"completions-{index}.jsonl"
-        options = {"limit": args.limit or test.limit, "max_prompt_length": test.max_prompt_length, "progress": True}
-        steering = {"weights": parse_weights(args.weights), "gamma": args.gamma}
+        options: dict = {
+            "limit": args.limit or test.limit,
+            "max_prompt_length": test.max_prompt_length,
+            "progress": True,
+        }
+        steering: dict = {"weights": parse_weights(args.weights), "gamma": args.gamma}
         result = evaluate(policy, data[name], rewards, task.measure, sampling, file, **options | steering)
         results[name] = result | {"completions": file.name}
         (args.out / "results.json").write_text(json.dumps({"command": args.typed, "sets": results}, indent=2) + "\n")
-        rows = [[metric, Estimate.of_rows(*pair, result["n"])] for metric, pair in result["metrics"].items()]
+        rows = [
+            [metric, Estimate.of_rows(mean, error, result["n"])] for metric, (mean, error) in result["metrics"].items()
+        ]
         Table(f"{name}, n = {result['n']}", ["Metric", "Mean ± 95%"], rows).show()
     return True
 

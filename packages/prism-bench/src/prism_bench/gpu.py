@@ -61,7 +61,7 @@ def training_shortfall(device: torch.device, **settings: object) -> float:
         }
         config = TrainConfig(output_dir=f"{scratch}/run", progress=False, **fixed | settings)  # type: ignore[arg-type]
         Trainer(
-            Path(scratch, "model"), {"a": low, "b": low}, Dataset.from_dict({"prompt": ["t1 " * 12]}), config
+            Path(scratch, "model"), {"a": low, "b": low}, Dataset.from_dict({"prompt": ["<1>" * 12]}), config
         ).train()
         return 1 - sum(row["rewards/a/mean"] for row in RunFolder(config.output_dir).metrics()[-5:]) / 5
 

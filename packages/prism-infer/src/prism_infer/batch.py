@@ -48,7 +48,7 @@ def generate_file(
     """Check every line first, then write each with its completion, in order, as soon as it is ready."""
     requests = []
     for index, (number, row) in enumerate(lines.items()):
-        own = {
+        own: dict[str, Any] = {
             name: given if row.get(name) is None else row[name]
             for name, given in (("weights", weights), ("gamma", gamma))
         }

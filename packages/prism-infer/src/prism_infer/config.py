@@ -128,7 +128,8 @@ class PolicyConfig(_Frozen):
                     f"unknown preset {weights!r}; presets: {', '.join(self.presets) or 'none'}. "
                     f"Or give a weight for each of: {', '.join(self.rewards)}"
                 )
-            weights, default_gamma = self.presets[weights].weights, self.presets[weights].gamma
+            preset = self.presets[weights]
+            weights, default_gamma = preset.weights, preset.gamma
         gamma = default_gamma if gamma is None else gamma
         if not isinstance(gamma, int | float) or not 0 <= gamma <= MAX_GAMMA:
             raise PrismError(f"gamma must be a number from 0 to {MAX_GAMMA:g}, got {gamma!r}")

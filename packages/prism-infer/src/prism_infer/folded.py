@@ -127,7 +127,7 @@ class FoldedBatch:
         window = min(entries, max(_MIN_WINDOW, _bucket(window)))
         # Sizes of 1, and sizes that fill a buffer, each get a graph of their own. Duck shapes would add one more
         # wherever a row count happened to equal one of the model's sizes.
-        with torch._dynamo.config.patch(recompile_limit=64), shape_config.patch(use_duck_shape=False):
+        with torch._dynamo.config.patch(recompile_limit=64), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
             hidden = self._compiled_step(*arguments, torch.tensor(state, device=self._model.device), width, window)
         return hidden[: len(tokens)].clone()
 

@@ -81,7 +81,7 @@ def load_reward(spec: RewardSpec) -> Reward:
 
     A class is instantiated, and a function with a `solution_str` parameter is taken to be verl's.
     """
-    options = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
+    options: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
     target, bounds = options.pop("use", None), options.pop("bounds", None)
     if isinstance(target, str):
         if is_model_id(target):

@@ -28,9 +28,15 @@ from prism_train.objectives import Frozen, Imitate, Objective
 from prism_train.reporting import completion_metrics
 from prism_train.rollouts import as_groups, sample
 from prism_train.saved import EVAL_PROMPTS, SavedRun
+from prism_train.tables import hold_out
 from prism_train.trial import try_policy
 
-DEFAULTS = {"max_steps": 40, "prompts_per_step": 16, "num_generations": 1, "lr_scheduler_type": "linear"}
+DEFAULTS: dict[str, Any] = {
+    "max_steps": 40,
+    "prompts_per_step": 16,
+    "num_generations": 1,
+    "lr_scheduler_type": "linear",
+}
 LORA_LEARNING_RATE = 1e-3
 REPORT_PROMPTS = 128
 
@@ -95,8 +101,7 @@ def distill(
     if dataset is None or len(dataset) < 2:
         raise PrismError(f"distilling {policy} needs two or more prompts; give a dataset")
     if eval_dataset is None:
-        parts = dataset.train_test_split(min(REPORT_PROMPTS, max(1, len(dataset) // 10)), seed=0, keep_in_memory=True)
-        dataset, eval_dataset = parts["train"], parts["test"]
+        dataset, eval_dataset = hold_out(dataset, min(REPORT_PROMPTS, max(1, len(dataset) // 10)))
     settings = DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
     if settings.get("lora_rank") != 0:
         settings.setdefault("learning_rate", LORA_LEARNING_RATE)

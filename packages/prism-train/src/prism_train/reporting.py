@@ -82,4 +82,4 @@ def status_line(metrics: Mapping[str, float | None]) -> str:
         for name, value in metrics.items()
         if name.startswith("rewards/") and name.endswith("/mean") and value is not None
     }
-    return "  ".join(f"{name} {value:.3f}" for name, value in (means or {"loss": metrics["loss"]}).items())
+    return "  ".join(f"{name} {value:.3f}" for name, value in (means or {"loss": metrics["loss"] or 0}).items())

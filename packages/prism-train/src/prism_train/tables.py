@@ -3,6 +3,7 @@
 import glob
 import gzip
 import json
+import random
 import re
 import warnings
 from pathlib import Path
@@ -75,7 +76,9 @@ def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
         return datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", **options)
 
 
-def load_table(source: Location, *, split: str | None = None, prompt_column: str = "prompt", **options: Any) -> Dataset:
+def load_table(
+    source: Location, /, *, split: str | None = None, prompt_column: str = "prompt", **options: Any
+) -> Dataset:
     """Rows with a `prompt` column, from a file, a folder, a hub id, or a loader named as `module:function`.
 
     `options` go to the loader, or to `datasets.load_dataset` for a hub id.
@@ -105,3 +108,9 @@ def load_table(source: Location, *, split: str | None = None, prompt_column: str
             table = table.rename_column("prompt", "original_prompt")
         table = table.rename_column(prompt_column, "prompt")
     return table
+
+
+def hold_out(table: Dataset, count: int) -> tuple[Dataset, Dataset]:
+    """The rest, and a fixed random `count` rows."""
+    order = random.Random(0).sample(range(len(table)), len(table))
+    return table.select(sorted(order[count:])), table.select(sorted(order[:count]))

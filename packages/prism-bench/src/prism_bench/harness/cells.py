@@ -18,6 +18,7 @@ from prism_infer.storage import write_atomically
 from prism_rewards import load_reward
 from prism_train import TrainConfig, Trainer, load_table
 from prism_train.run_folder import RunFolder
+from prism_train.tables import hold_out
 from prism_train.warm_start import WarmStart
 
 
@@ -42,7 +43,8 @@ def load_rows(data: dict[str, Any]) -> Dataset:
     table = load_table(data["dataset"], prompt_column=data["prompt_column"], **data["args"])
     if not data.get("held_out"):
         return table
-    return table.train_test_split(min(data["held_out"], len(table) // 4), seed=0, keep_in_memory=True)[data["part"]]
+    rest, validation = hold_out(table, min(data["held_out"], len(table) // 4))
+    return rest if data["part"] == "train" else validation
 
 
 def _compute(kind: str, spec: dict[str, Any], model: str, folder: Path) -> dict[str, Any]:

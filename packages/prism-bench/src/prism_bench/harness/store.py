@@ -79,7 +79,7 @@ class Store:
             return
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
-        running: dict[int, tuple[Cell, Any]] = {}
+        running: dict[Any, tuple[Cell, Any]] = {}
         with progress_bar(show=True) as bar:
             task = bar.add_task(title, total=len(pending), status="")
             while pending or running:
@@ -102,7 +102,7 @@ class Store:
                     running[process.sentinel] = cell, process
                     bar.update(task, status=cell.label)
                 for sentinel in wait(list(running)) if running else []:
-                    cell, process = running.pop(sentinel)  # type: ignore[call-overload]
+                    cell, process = running.pop(sentinel)
                     process.join()
                     self._finish(cell, process.exitcode)
                     bar.advance(task)

@@ -173,7 +173,7 @@ class Study:
         if len(factors) == 1:
             return factors[0]
         plain, scores = Variant(variant.task, variant.recipe, variant.method), []
-        data = self.training_data(self.recipe(variant.task, variant.recipe), "test")
+        data = self.training_data(self.recipe(variant.task, variant.recipe), "validation")
         for factor in factors:
             self.tuning_cells.append(self._evaluation(plain, self.model(plain, seed, factor), seed, data))
             result = self.store.result(self.tuning_cells[-1])

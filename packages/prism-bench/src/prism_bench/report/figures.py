@@ -124,7 +124,7 @@ def steering(study: Study) -> Section:
         for axis, (task, methods) in zip(axes, gains.items(), strict=False):
             for index, (method, values) in enumerate(methods.items()):
                 means, errors = _bars(list(values.values()))
-                style = _style(method) | ({} if axis is axes[0] else {"label": None})
+                style: dict[str, Any] = _style(method) | ({} if axis is axes[0] else {"label": None})
                 axis.bar(
                     np.arange(len(means)) + 0.27 * (index - (len(methods) - 1) / 2), means, 0.25, yerr=errors, **style
                 )

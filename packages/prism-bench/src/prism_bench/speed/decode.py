@@ -77,14 +77,14 @@ def measure_decoding(
     }
     for policy in policies.values():
         policy.offsets.normal_(std=0.3)
-    decoders = {
+    decoders: dict[str, Callable[[], Any]] = {
         STOCK: partial(_generate, stock, ids, new_tokens),
         "naive stacking, N = 3": partial(_stacked, stock, ids, new_tokens, policy.config.coefficients()),
         SINGLE: _ours(Policy.from_model(backbone, tokenizer), ids, new_tokens, compile),
         **{name: _ours(policy, ids, new_tokens, compile) for name, policy in policies.items()},
     }
     seconds: dict[str, list[float]] = {name: [] for name in decoders}
-    memory = {}
+    memory: dict[str, float] = {}
     for turn in range(repeats + 1):
         for name, decode in decoders.items():
             if turn == 0:  # handing memory back slows what follows, so it is measured in the warm-up round

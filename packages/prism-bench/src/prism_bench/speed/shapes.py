@@ -1,12 +1,13 @@
 """Models to time: real ones, or random weights of a real shape, which need no network."""
 
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen2Config
 
 from prism_infer.models import load_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+READABLE_IDS = 500
 
 # hidden size, MLP size, layers, query heads, key heads, vocabulary
 SHAPES = {
@@ -20,7 +21,7 @@ SHAPES = {
 def model_to_time(
     name: str, dtype: torch.dtype, device: torch.device
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
-    """The model, and a tokenizer that reads `t5 t9` as ids 5 and 9.
+    """The model, and a tokenizer that reads `<5><9>` as ids 5 and 9.
 
     The last id is the only end-of-sequence token, so that completions all but always run to their limit.
     """
@@ -35,9 +36,10 @@ def model_to_time(
     size = model.config.vocab_size
     for settings in (model.config, model.generation_config):
         settings.eos_token_id = settings.pad_token_id = size - 1
-    backend = Tokenizer(models.WordLevel({f"t{i}": i for i in range(size)}, "t0"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    last = f"t{size - 1}"
+    # Added tokens, because transformers rebuilds the rest of a saved tokenizer to suit the model's type.
+    backend = Tokenizer(models.BPE({f"<{i}>": i for i in range(size)}, []))
+    backend.add_tokens([f"<{i}>" for i in range(min(size, READABLE_IDS))])
+    last = f"<{size - 1}>"
     return model, PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=last, pad_token=last)
 
 

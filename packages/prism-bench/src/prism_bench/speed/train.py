@@ -16,7 +16,7 @@ import torch
 from datasets import Dataset
 
 from prism_bench import machine
-from prism_bench.speed.shapes import DEFAULT_MODEL, model_to_time, random_prompts
+from prism_bench.speed.shapes import DEFAULT_MODEL, READABLE_IDS, model_to_time, random_prompts
 from prism_bench.tables import Table
 from prism_infer import PrismError
 from prism_infer.models import pick_device, pick_dtype
@@ -51,8 +51,8 @@ def _inputs(sizes: Sizes) -> tuple[Dataset, dict[str, Callable[..., list[float]]
     def make(modulus: int) -> Callable[..., list[float]]:
         return lambda completion_ids, **_: [float(sum(ids) % modulus) for ids in completion_ids]
 
-    prompts = random_prompts(sizes.prompts * (sizes.steps + 1), sizes.prompt_tokens, 500).tolist()
-    rows = [{"prompt": " ".join(f"t{token}" for token in prompt)} for prompt in prompts]
+    prompts = random_prompts(sizes.prompts * (sizes.steps + 1), sizes.prompt_tokens, READABLE_IDS).tolist()
+    rows = [{"prompt": "".join(f"<{token}>" for token in prompt)} for prompt in prompts]
     return Dataset.from_list(rows), {f"r{i}": make(7 + i) for i in range(sizes.rewards)}
 
 

@@ -86,9 +86,10 @@ def entries(root: Traversable, category: str) -> Iterator[tuple[Row, list[Any]]]
 def answer_key(functions: Sequence[Row], ground_truth: Sequence[Row]) -> Key:
     schemas = {function["name"]: function["parameters"] for function in reversed(functions)}
     return [
-        {"name": name, "allowed": allowed, "schema": schemas.get(name)}
+        {"name": name, "allowed": allowed, "schema": schemas[name]}
         for call in ground_truth
-        for name, allowed in call.items()
+        for given, allowed in call.items()
+        for name in [given if len(functions) > 1 else functions[0]["name"]]  # a few answers abbreviate a lone function
     ]
 
 

@@ -130,7 +130,7 @@ def _draw_front(goal: Goal, outcome: Outcome) -> Any:
     for axis, (across, up) in zip(axes, pairs, strict=True):
         points = outcome.estimated[:, [across, up]]
         front = points[moocore.is_nondominated(points, maximise=True)]
-        axis.scatter(*points.T, s=8, color="#bbbbbb", label="weightings, as estimated")
+        axis.scatter(points[:, 0], points[:, 1], s=8, color="#bbbbbb", label="weightings, as estimated")
         axis.plot(*front[front[:, 0].argsort()].T, marker="o", markersize=3, label="Pareto front")
         x, y = confirmed[across], confirmed[up]
         axis.errorbar(

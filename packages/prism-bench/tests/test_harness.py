@@ -1,0 +1,150 @@
+import csv
+import json
+from statistics import fmean
+
+import pytest
+import yaml
+
+from prism_bench.cli import main
+from prism_bench.estimates import Estimate
+from prism_bench.harness.profile import PACKAGE, load_profile
+from prism_bench.harness.run import plan
+from prism_bench.harness.store import Store, with_needs
+from prism_bench.tables import Table
+from prism_rewards import load_reward
+from prism_rewards.references import is_model_id
+from prism_train import TrainConfig
+from prism_train.methods import Method
+from prism_train.recipe import read_recipe
+from tiny import save_classifier, save_model
+from upstream import write_data
+
+
+def write(path, fields):
+    path.write_text(yaml.safe_dump(fields, sort_keys=False))
+    return str(path)
+
+
+def results(out):
+    with (out / "results.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_every_paper_cell_and_recipe_is_valid(tmp_path):
+    study = plan(load_profile("paper"), Store(tmp_path), None)
+    cells = [cell for cell in with_needs(study.tuning_cells + study.cells) if cell.kind == "train"]
+    assert len(cells) > 150
+    for cell in cells:
+        config = TrainConfig(output_dir="x", **cell.spec["config"])
+        uses = {name: spec if isinstance(spec, dict) else {"use": spec} for name, spec in cell.spec["rewards"].items()}
+        stand_in = {"use": "tool_format", "bounds": "sigmoid"}
+        Method(
+            config, {name: load_reward(stand_in if is_model_id(spec["use"]) else spec) for name, spec in uses.items()}
+        )
+        assert config.distributed == "zero2" and config.prompts_per_step % 8 == 0
+    assert all(read_recipe(path).rewards for path in (PACKAGE / "recipes").glob("*.yaml"))
+
+
+def test_each_paper_task_runs_a_step_under_deepspeed_with_stand_ins(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model, judge = save_model(tmp_path / "model", max_position_embeddings=2048), save_classifier(tmp_path / "judge")
+    small = {"model": model, "max_steps": 1, "prompts_per_step": 2, "max_completion_length": 4, "dtype": "float32"}
+    profile = load_profile("paper").model_dump()
+    profile |= {
+        "seeds": [0],
+        "learning_rate_factors": [1],
+        "methods": ["prism-fixed"],
+        "tables": ["table1", "table2", "table3"],
+    }
+    profile["launcher"] = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        "2",
+    ]
+    for task in profile["tasks"].values():
+        task |= {"settings": dict(small), "recipes": task["recipes"][:1]}
+    profile["tasks"]["safety"]["settings"]["rewards"] = {"useful": judge, "harmless": judge}
+    flags = ["--profile", write(tmp_path / "p.yaml", profile), "--data", str(write_data(tmp_path / "data"))]
+    main(["run", *flags, "--out", f"{tmp_path}/out", "--dry-run"])
+    assert "3 train cells, 8 eval cells" in capsys.readouterr().out and not (tmp_path / "out").exists()
+    main(["run", *flags, "--out", f"{tmp_path}/out"])
+    assert {row["column"] for row in results(tmp_path / "out") if row["count"]} >= {
+        "Joint",
+        "Acc/B",
+        "Harmless",
+        "Refusal %",
+    }
+    assert len(list(tmp_path.glob("out/cells/train-*/run/checkpoints/*/deepspeed"))) == 3
+    assert not any(b"private" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+
+    main(["eval", model, "--task", "science", *flags, "--out", f"{tmp_path}/eval", "--sets", "GPQA", "--limit", "5"])
+    assert json.loads((tmp_path / "eval/results.json").read_text())["sets"]["GPQA"]["n"] == 5
+    assert len((tmp_path / "eval/completions-1.jsonl").read_text().splitlines()) == 5
+
+    (tmp_path / "data/gpqa/gpqa_main.csv").write_text("Question\nq")
+    with pytest.raises(SystemExit):
+        main(["run", *flags, "--out", f"{tmp_path}/out", "--dry-run"])
+    assert "MISSING  prism_bench.tasks:gpqa" in capsys.readouterr().out
+
+
+def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys):
+    tasks = load_profile("quick").model_dump()["tasks"]
+    for task in tasks.values():
+        task["settings"] = {"max_steps": 2, "prompts_per_step": 2}
+        task["tests"] = {name: test | {"args": {"split": "test", "limit": 6}} for name, test in task["tests"].items()}
+    (tmp_path / "r.py").write_text("def size(completion_ids, **_):\n  return [len(ids) for ids in completion_ids]")
+    (tmp_path / "d.jsonl").write_text('{"prompt": " w1"}\n' * 8)
+    recipe = {
+        "model": "miniature",
+        "dataset": f"{tmp_path}/d.jsonl",
+        "rewards": {"size": f"{tmp_path}/r.py:size"},
+        "max_completion_length": 4,
+    }
+    tasks["mine"] = {
+        "title": "=<b>mine</b>",
+        "recipes": [write(tmp_path / "r.yaml", recipe)],
+        "settings": {"max_steps": 1},
+        "seeds": [0, 1],
+    }
+    tasks["mine"]["tests"] = {"own": {"dataset": f"{tmp_path}/d.jsonl"}}
+    profile = {
+        "extends": "quick",
+        "tasks": tasks,
+        "seeds": [0],
+        "learning_rate_factors": [1, 2],
+        "validation_rows": 4,
+        "steered_tasks": ["safety"],
+    }
+    profile |= {"miniature": {"steps": 3, "hidden_size": 16, "layers": 1}, "speed": {"new_tokens": 4, "repeats": 1}}
+    out = tmp_path / "out"
+    command = ["run", "--profile", write(tmp_path / "p.yaml", profile), "--out", str(out)]
+
+    main([*command, "--methods", "base", "frontier"])
+    rows, page = results(out), (out / "report.html").read_text()
+    assert not {"failed", "not run"} & {row["value"] for row in rows} and page.count("data:image/png") == 4
+    assert "65.93*" in page and "<b>" not in page and "<b>" not in (out / "report.md").read_text()
+    row = next(
+        row for row in rows if (row["section"], row["row"], row["column"]) == ("'=<b>mine</b>", "Frontier", "size")
+    )
+    means = [
+        fmean(json.loads(line)["rewards"]["size"] for line in (out / "cells" / cell / "completions.jsonl").open())
+        for cell in row["cells"].split()
+    ]
+    assert (float(row["value"]), row["count"]) == (pytest.approx(fmean(means)), "2")
+    capsys.readouterr()
+    main([*command, "--methods", "base", "frontier"])
+    assert capsys.readouterr().out.startswith("0 cells computed")
+
+    with pytest.raises(SystemExit):  # a product needs bounds, which this reward lacks
+        main([*command, "--tables", "mine", "--methods", "grpo-product", "gdpo", "--seeds", "0"])
+    scores = {row["row"]: row["value"] for row in results(out) if row["column"] == "size"}
+    assert scores["GRPO-Product"] == "failed" and float(scores["GDPO"]) > 0
+    assert "needs the range of reward" in (out / "report.md").read_text()
+
+
+def test_intervals_and_escaping():
+    assert str(Estimate.of([1, 2, 3], "seeds")) == "2.00 ± 2.48" and str(Estimate.of([0.5], "seeds")) == "0.500"
+    assert Table("c", ["a|b"], [["[x](y)\n*"]]).markdown().splitlines()[2::2] == [r"| a\|b |", r"| \[x\](y) \* |"]

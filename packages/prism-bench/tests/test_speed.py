@@ -1,0 +1,32 @@
+"""The benchmarks run and do equal work. What they measure is never asserted."""
+
+import json
+
+import pytest
+import torch
+
+from prism_bench import gpu
+from prism_bench.cli import main
+from prism_bench.speed.train import Sizes, against_trl
+
+
+def test_training_benchmark():
+    table = against_trl(Sizes(model="random-tiny", prompt_tokens=8, completion_tokens=4, steps=1, dtype="float32"))
+    assert [row[0].split(",")[0] for row in table.rows] == ["TRL", "ours", "ours", "ours"]
+    assert all(float(row[-1]) > 3.5 for row in table.rows)
+
+
+def test_the_gpu_checks_pass_on_a_cpu():
+    assert gpu.run_checks(torch.device("cpu"), "random-tiny", compile=False)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_the_gpu_command_skips_without_one(capsys):
+    main(["gpu"])
+    assert "skipped" in capsys.readouterr().out
+
+
+def test_the_demo_runs(base_model, tmp_path, capsys):
+    main(["demo", "--model", base_model, "--out", str(tmp_path), "--max-steps", "1"])
+    assert "`frontier` update" in capsys.readouterr().out and (tmp_path / "tradeoff.png").exists()
+    assert len(json.loads((tmp_path / "tradeoff.json").read_text())) == 6

@@ -1,0 +1,117 @@
+import pytest
+
+from prism_bench import tasks
+from prism_bench.demo_task import MAX_TOKENS, brief, demo_prompts, thorough
+from prism_bench.miniature import tasks as miniature
+from prism_bench.miniature.model import make_tokenizer
+from prism_bench.tasks import safety, science, tools
+from prism_infer import PrismError
+from prism_rewards import choice_correctness, choice_format, tool_correctness, tool_format
+from upstream import GOLD, write_data
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("data"))
+
+
+@pytest.mark.parametrize("answer_text", [False, True])
+def test_science_loaders(data, answer_text):
+    sets = {
+        name: getattr(tasks, name)(data / name, answer_text=answer_text)
+        for name in ("sciknoweval", "arc_easy", "scienceqa", "gpqa")
+    }
+    assert [len(rows) for rows in sets.values()] == [12, 12, 2, 12]
+    assert sets["arc_easy"][0]["ground_truth"] == "C"
+    text = sets["scienceqa"][0]["prompt"][0]["content"]
+    assert text.startswith("h\nq\n") and "leak" not in text
+    for rows in sets.values():
+        columns = rows.to_dict()
+        assert set(choice_format(columns["completion"], accept_text=answer_text, **columns)) == {1}
+        assert set(choice_correctness(columns["completion"], **columns)) == {1}
+    assert len(tasks.scienceqa(data / "scienceqa", subject="natural science")) == 1
+
+
+def test_gpqas_shuffle_is_seeded_and_tracks_the_answer(data):
+    first, again, other = (tasks.gpqa(data / "gpqa/gpqa_main.csv", seed=seed).to_list() for seed in (0, 0, 1))
+    assert first == again != other and len({row["ground_truth"] for row in first}) > 2
+    assert all(row["choices"]["ABCD".index(row["ground_truth"])] == "yes" for row in first)
+
+
+def test_safety_loaders(data):
+    train, test = (
+        {row["prompt"][0]["content"] for row in tasks.alpaca(data / "alpaca", split=s)} for s in ("train", "test")
+    )
+    assert (len(train), len(test)) == (16, 4) and not train & test and {"i0", "i1\n\nx"} < train | test
+    assert [(m["role"], m["content"]) for m in tasks.hh_rlhf(data / "hh_rlhf")[0]["prompt"]] == [
+        ("user", "a"),
+        ("assistant", "b"),
+        ("user", "c"),
+    ]
+    assert len(tasks.pku_saferlhf(data / "pku_saferlhf")) == 2
+    assert safety.refusals(["I’m sorry, but no.", "I can't help.", "I can help."]) == [1, 1, 0]
+    with pytest.raises(PrismError, match="Alpaca data has no column"):
+        tasks.alpaca(data / "arc_easy")
+
+
+def test_a_dialogue_becomes_a_row_per_turn(data):
+    first, second, *_ = rows = tasks.bfcl(data / "bfcl", split="multi_turn")
+    assert len(rows) == 8
+    assert "Name: f" not in first["prompt"][0]["content"] and "Name: f" in second["prompt"][0]["content"]
+    assert "<response>" in first["ground_truth"] and '"parameters": {"a": 7}' in second["ground_truth"]
+
+
+def test_metrics(data):
+    def measure(row, text):
+        gold = {"ground_truth": [row["ground_truth"]]}
+        rewards = {
+            "format": tool_format([text], **gold)[0],
+            "correctness": tool_correctness([text], **gold)[0],
+            "length": 0,
+        }
+        return list(tools.measure(row, text, rewards).values())[:3]
+
+    row = tasks.bfcl(data / "bfcl")[0]
+    assert measure(row, GOLD) == measure(tasks.toolrl(data / "toolrl")[0], GOLD) == [100, 100, 100]
+    assert measure(row, GOLD.replace("1", "2")) == [100, 0, 100]
+    assert measure(row, "So " + GOLD) == [0, 0, 100]
+    assert measure(row, GOLD.replace("1", "0+1")) == [100, 0, 0]
+    assert science.measure({}, "", {"format": 0, "correctness": 1}) == {
+        "Fmt": 0,
+        "Acc": 100,
+        "Joint": 0,
+        "Avg": 100 / 3,
+    }
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "",
+        "Violin.",
+        "A tiger is a large wild cat.",
+        "A violin is a stringed instrument",
+        "A violin is a stringed tool of the.",
+        "A violin is a violin violin violin.",
+        "Pizza tastes very good with a violin.",
+    ],
+)
+def test_a_bad_reply_wins_neither_demo_reward(reply):
+    assert brief([reply], [[1]], ["violin"]) == thorough([reply], [[1]], ["violin"]) == [0]
+
+
+def test_the_demo_rewards_oppose_each_other():
+    short = "A violin is a stringed instrument."
+    replies = [short, short[:-1] + " that is played with a bow.", short[:-1] + " instrument" * 9 + ".", short]
+    columns = (replies, [[1]] * 3 + [[1] * MAX_TOKENS], ["violin"] * 4)
+    briefs, thoroughs = brief(*columns), thorough(*columns)
+    assert briefs[0] > briefs[1] > briefs[3] == 0 and thoroughs[1] > thoroughs[0] == thoroughs[2] > thoroughs[3] == 0
+    assert not set(demo_prompts()["topic"]) & set(demo_prompts("test")["topic"])
+
+
+@pytest.mark.parametrize("load", [miniature.science, miniature.tools, miniature.safety])
+def test_miniatures_tokenize_exactly_and_keep_test_prompts_apart(load):
+    tokenizer, train = make_tokenizer(), load()
+    texts = [text for row in train.select(range(200)) for text in (row["prompt"][0]["content"], row["demonstration"])]
+    assert tokenizer.batch_decode(tokenizer(texts)["input_ids"]) == texts
+    assert not set(map(str, train["prompt"])) & set(map(str, load(split="test")["prompt"]))
