@@ -34,10 +34,11 @@ def encode_prompt(
         raise PrismError(f"a prompt is a string or a list of messages with role and content, got {prompt!r:.80}")
     if not tokenizer.chat_template:
         raise PrismError("this model has no chat template; give prompts as plain strings")
-    continued = prompt[-1]["role"] == "assistant"
+    messages: list[Any] = list(prompt)
+    continued = messages[-1]["role"] == "assistant"
     with blame("the chat template cannot render the prompt"):
         text = tokenizer.apply_chat_template(
-            [dict(message) for message in prompt],
+            [dict(message) for message in messages],
             tools=tools,
             tokenize=False,
             add_generation_prompt=not continued,

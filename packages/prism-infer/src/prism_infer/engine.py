@@ -170,7 +170,7 @@ class Engine:
         drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], 1).tolist()
         for i, (row, (token, logprob)) in enumerate(zip(rows, drawn, strict=True)):
             if math.isnan(logprob):
-                raise FloatingPointError("the model's logits are not finite")
+                raise PrismError("the model's logits are not finite: its weights are damaged or have diverged")
             if row.request.sampling.top_logprobs:
                 values, ids = logprobs[i].topk(min(row.request.sampling.top_logprobs, logprobs.shape[1]))
                 row.completion.top_logprobs.append(dict(zip(ids.tolist(), values.tolist(), strict=True)))

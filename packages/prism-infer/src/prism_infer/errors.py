@@ -36,9 +36,10 @@ def blame(context: str) -> Iterator[None]:
 @contextmanager
 def short_errors(*kinds: type[Exception]) -> Iterator[None]:
     """End a command with a message in place of a traceback."""
+    expected = (PrismError, OSError, *kinds)
     try:
         yield
-    except (PrismError, OSError, *kinds) as error:
+    except expected as error:
         sys.exit(f"error: {summary(error) if isinstance(error, ValidationError) else error}")
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Interrupted.", file=sys.stderr)

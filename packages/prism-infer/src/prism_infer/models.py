@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 
 from prism_infer.attention import IMPLEMENTATION
 from prism_infer.errors import PrismError, blame
@@ -44,6 +44,14 @@ def pick_dtype(dtype: DType, device: torch.device) -> torch.dtype:
 def source_name(model: Location) -> str:
     """A hub id as it is; a folder by its absolute path, so that it is found from anywhere."""
     return str(Path(model).resolve()) if Path(model).is_dir() else str(model)
+
+
+def exact_revision(model: Location, revision: str | None) -> str | None:
+    """The commit that a hub model's revision stands for now; None for a folder."""
+    if Path(model).is_dir():
+        return None
+    with blame(f"cannot load model {str(model)!r} (a folder or a hub id)"):
+        return Path(cached_file(model, "config.json", revision=revision)).parent.name
 
 
 def load_tokenizer(

@@ -20,6 +20,7 @@ from prism_infer.models import (
     Device,
     DType,
     Location,
+    exact_revision,
     load_model,
     load_tokenizer,
     pick_device,
@@ -59,7 +60,6 @@ class Policy:
         table = model.get_input_embeddings().weight
         config = PolicyConfig(
             base_model=source_name(model.name_or_path) if model.name_or_path else model.config.model_type,
-            base_revision=getattr(model.config, "_commit_hash", None),
             branches=branches,
             prefix_length=prefix_length or (1 if plain else closing_length(tokenizer)),
             prefix_scale=table.detach().float().std().item(),
@@ -83,9 +83,14 @@ class Policy:
     ) -> "Policy":
         """An untrained policy, which decodes exactly as the base model does."""
         device = pick_device(device)
-        options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
+        options: dict[str, Any] = {
+            "revision": exact_revision(model_id, revision),
+            "trust_remote_code": trust_remote_code,
+        }
         model = load_model(model_id, dtype=pick_dtype(dtype, device), **options).to(device)
-        return cls.from_model(model, load_tokenizer(model_id, **options), rewards, prefix_length=prefix_length)
+        policy = cls.from_model(model, load_tokenizer(model_id, **options), rewards, prefix_length=prefix_length)
+        policy.config = policy.config.model_copy(update={"base_revision": options["revision"]})
+        return policy
 
     @classmethod
     def from_pretrained(

@@ -95,6 +95,7 @@ def load_reward(spec: RewardSpec) -> Reward:
     if not callable(target):
         raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {spec!r}")
     parameters = inspect.signature(target).parameters
+    reward: Any
     if "solution_str" in parameters:
         reward = from_verl(target, **options)
     elif unknown := options.keys() - parameters.keys():

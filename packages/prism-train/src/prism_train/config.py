@@ -18,7 +18,7 @@ FREE_SETTINGS = frozenset(
     {
         *("output_dir", "max_steps", "save_steps", "save_total_limit", "eval_steps", "report_to", "progress"),
         *("reward_timeout_s", "max_batch_size", "kv_budget_gb", "num_completions_to_log", "use_cpu"),
-        *("gradient_checkpointing", "gradient_accumulation_steps", "trust_remote_code"),
+        *("gradient_checkpointing", "gradient_accumulation_steps", "trust_remote_code", "model_revision"),
     }
 )
 _ABOVE_ZERO = (
@@ -72,6 +72,7 @@ class TrainConfig:
         lora_rank: 0 trains all weights.
         lora_alpha: By default twice the rank.
         lora_target_modules: By default every linear layer but the head.
+        model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
         gradient_accumulation_steps: Slices of each rank's completions. By default one per prompt.

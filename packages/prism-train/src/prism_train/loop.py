@@ -16,7 +16,7 @@ from transformers import AutoConfig
 
 from prism_infer import Policy, PrismError
 from prism_infer.errors import blame
-from prism_infer.models import Location, load_tokenizer, source_name
+from prism_infer.models import Location, exact_revision, load_tokenizer, source_name
 from prism_infer.requests import derive_seed
 from prism_rewards import RewardError
 from prism_train.batches import Rollouts
@@ -43,7 +43,7 @@ class Loop(ABC):
         self.model, self.config = source_name(model), config
         self.cluster, self.folder, self.interrupts = Cluster(config), RunFolder(config.output_dir), Interrupts()
         self.hub_options: dict[str, Any] = {
-            "revision": config.model_revision,
+            "revision": exact_revision(self.model, config.model_revision),
             "trust_remote_code": config.trust_remote_code,
         }
         self.tokenizer = load_tokenizer(self.model, **self.hub_options)
@@ -51,6 +51,7 @@ class Loop(ABC):
         self.identity: dict[str, Any] = {
             "kind": self.kind,
             "model": self.model,
+            "model revision": self.hub_options["revision"],
             "data fingerprint": self.prompts.fingerprint,
             "rank count": self.cluster.size,
         }
@@ -70,7 +71,7 @@ class Loop(ABC):
 
     def architecture(self) -> tuple[str, str | None]:
         """The model, and its revision, whose config.json describes what is trained."""
-        return self.model, self.config.model_revision
+        return self.model, self.hub_options["revision"]
 
     def context_length(self) -> int | None:
         source, revision = self.architecture()

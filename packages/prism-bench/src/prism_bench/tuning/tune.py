@@ -1,6 +1,7 @@
 """`prism-bench tune`: search, confirm, draw the front, and save a preset."""
 
 import dataclasses
+import logging
 import random
 from collections.abc import Mapping, Sequence
 from itertools import combinations, count
@@ -105,6 +106,8 @@ def tune(
         make_candidates(config), goal, roller(loaded, rows, scorers, sampling, progress), searched, fresh, budget, seed
     )
     if outcome.meets_goal and name is not None:
+        if name in config.presets:
+            logging.getLogger("prism").warning("Replacing the preset %r, which was %s", name, config.presets[name])
         save_preset(policy, name, outcome.preset)
     if plot:
         plot.parent.mkdir(parents=True, exist_ok=True)
