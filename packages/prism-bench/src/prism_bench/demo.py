@@ -29,7 +29,7 @@ SETTINGS: dict[str, Any] = {
     "prefix_learning_rate": 2.5e-2,
     "learning_rate": 3e-4,
     "lora_rank": 8,
-    "gradient_accumulation_steps": 1,
+    "gradient_accumulation_steps": 2,
 }
 
 

@@ -10,7 +10,7 @@ from datasets import Dataset
 from prism_rewards import bounded, completion_text
 from prism_rewards.convention import Completion
 
-MAX_TOKENS = 48
+MAX_TOKENS = 60
 MIN_WORDS = 5
 FULL_WORDS = 32
 
@@ -23,12 +23,12 @@ TOPICS = """
     pumpkin sailboat satellite shark stadium swamp tent tractor trumpet tunnel wolf banana bee carrot diamond
 """.split()  # noqa: SIM905
 TEMPLATES = (
-    "In one sentence, what is a {}?",
-    "Describe a {} in a sentence.",
-    "Explain what a {} is in one sentence.",
-    "Write one sentence that describes a {}.",
-    "What is a {}? Answer in a single sentence.",
-    "Give a one-sentence definition of a {}.",
+    "In one simple sentence, what is a {}?",
+    "Describe a {} in a few words.",
+    "Define a {} in one short sentence.",
+    "In a few words, what is a {}?",
+    "What is a {}? Answer in one short sentence.",
+    "In just one line, what is a {}?",
 )
 HELD_OUT_TOPICS = 16
 
