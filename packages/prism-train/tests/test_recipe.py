@@ -26,7 +26,7 @@ def write(path, text, messy=False):
 
 def test_a_messy_recipe_equals_a_clean_one(tmp_path):
     clean = read_recipe(write(tmp_path / "a.yaml", RECIPE + "learning_rate: 0.00001\n"))
-    assert read_recipe(write(tmp_path / "b.yaml", RECIPE + "learning_rate: 1e-5", messy=True)) == clean
+    assert read_recipe(write(tmp_path / "b.yaml", "---\n" + RECIPE + "learning_rate: 1e-5", messy=True)) == clean
     assert clean.config == TrainConfig(output_dir="out", learning_rate=1e-5) and list(clean.rewards) == [
         "zeta",
         "alpha",
@@ -79,7 +79,7 @@ def test_a_bad_recipe_gives_a_short_error(tmp_path, text, flags, message):
     [
         ("d [1].jsonl", "\n".join(json.dumps(row, ensure_ascii=False) for row in ROWS)),
         ("d.json", json.dumps(ROWS, indent=1)),
-        ("d.CSV", 'question,gold\nNone,x\n007,x\n"é, ""so""",x\n2024-01-02,x'),
+        ("d.CSV", 'question, gold\nNone, x\n007,x\n"é, ""so""",x\n2024-01-02,x'),
     ],
     ids=["jsonl", "json", "csv"],
 )
@@ -98,7 +98,7 @@ def test_text_that_looks_like_a_date_stays_text(tmp_path):
     [
         ("d.csv", "", "empty"),
         ("d.csv", "question;gold\na;b", "no column 'prompt'.*comma-separated"),
-        ("d.csv", "prompt,gold\nwell, then,b", "cannot read"),
+        ("d.csv", "prompt,gold\nwell, then,b", "quotes around"),
         ("d.jsonl", '{"prompt": ', "cannot read"),
         ("d.txt", "a", "cannot tell the format"),
     ],

@@ -69,7 +69,9 @@ def write_config(folder: Path, config: PolicyConfig) -> None:
 def write_policy(folder: Path, config: PolicyConfig, write_files: Callable[[Path], None]) -> None:
     """Write everything beside the old files first, so that a failed save leaves them whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / CONFIG).exists() and (folder / "config.json").exists():
+    if not (folder / CONFIG).exists() and any(
+        (folder / name).exists() for name in ("config.json", "adapter_config.json")
+    ):
         raise PrismError(f"{folder} holds a model that is not a policy; choose another folder")
     with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
         staging = Path(name)

@@ -130,7 +130,7 @@ def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
             if not isinstance(written, dict):
                 raise ValueError("it must hold lines of `setting: value`")
     parser.add_argument("--recipe", action="config", help="==SUPPRESS==")
-    values = parse_flags(parser, ["--recipe", text, *flags])
+    values = parse_flags(parser, [f"--recipe={text}", *flags])
     if not values["dataset"]:
         raise PrismError("the recipe needs `dataset`: a file, a folder, a hub id or a loader")
     try:

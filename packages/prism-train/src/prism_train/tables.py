@@ -68,8 +68,12 @@ def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
     options: dict[str, Any] = {}
     if builder == "csv":  # or "None" would be a missing value, "007" a number, and a stray comma would shift columns
         options = {"keep_default_na": False, "na_values": [""], "converters": {text_column: str}, "index_col": False}
+        options["skipinitialspace"] = True
     datasets.disable_progress_bars()
-    with blame(f"cannot read {path} as UTF-8 {builder}"), warnings.catch_warnings():
+    form = (
+        "CSV (a header first, commas between fields, quotes around text with commas)" if builder == "csv" else builder
+    )
+    with blame(f"cannot read {path} as UTF-8 {form}"), warnings.catch_warnings():
         warnings.filterwarnings("error", "Length of header")  # pandas would drop the extra fields
         if builder == "json":
             return _read_json(path)
