@@ -2,6 +2,7 @@
 
 import html
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,13 @@ class Table:
     rows: Sequence[Sequence[Any]]
 
     def show(self) -> None:
-        console = Console()
+        console = Console(width=None if sys.stdout.isatty() else 120)
         table = rich.table.Table(box=rich.box.SIMPLE_HEAD)
         for name in self.header:
             table.add_column(Text(name), overflow="fold")
         for row in self.rows:
             table.add_row(*(Text(str(cell)) for cell in row))
-        console.print(Text(self.caption), table, width=None if console.is_terminal else 160, soft_wrap=False)
+        console.print(Text(self.caption), table)
 
     def markdown(self) -> str:
         head, *body = ("| " + " | ".join(map(markdown_text, row)) + " |" for row in (self.header, *self.rows))
