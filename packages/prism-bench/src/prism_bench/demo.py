@@ -19,7 +19,7 @@ THOROUGH_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 TEST_PROMPTS = 48
 SETTINGS: dict[str, Any] = {
     "update": "frontier",
-    "max_steps": 60,
+    "max_steps": 45,
     "prompts_per_step": 4,
     "num_generations": 4,
     "max_completion_length": MAX_TOKENS,

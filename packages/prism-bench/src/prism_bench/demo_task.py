@@ -60,9 +60,9 @@ def _content(completion: Completion, ids: Sequence[int], topic: str) -> list[str
 def brief(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """1 for a sound sentence of five words, falling to 0.1 at forty-one."""
+    """1 for a sound sentence of five words, falling to 0.05 at thirty. A gentler slope would drown in the zeros."""
     counts = map(len, map(_content, completions, completion_ids, topic))
-    return [max(0.1, 1 - (count - MIN_WORDS) / 40) if count else 0.0 for count in counts]
+    return [max(0.05, 1 - (count - MIN_WORDS) / 26) if count else 0.0 for count in counts]
 
 
 @bounded((0, 1))
