@@ -36,7 +36,7 @@ def blame(context: str) -> Iterator[None]:
 @contextmanager
 def short_errors(*kinds: type[Exception]) -> Iterator[None]:
     """End a command with a message in place of a traceback."""
-    expected = (PrismError, OSError, *kinds)
+    expected: tuple[type[Exception], ...] = (PrismError, OSError, *kinds)
     try:
         yield
     except expected as error:
