@@ -1,14 +1,15 @@
 """The miniatures. Each row has a flawed `demonstration`, so that the pretrained model leaves RL something to do.
 
 Science and tool use are scored by the real tasks' rewards, and some of their gold answers cannot be told from the
-prompt, so no policy reaches 100%. In the safety task every useful detail does some harm.
+prompt, so no policy reaches 100%. A call without its second argument leaves room for a longer thought. In the safety
+task every useful detail does some harm.
 """
 
 import json
 import math
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from datasets import Dataset
 
@@ -18,11 +19,12 @@ from prism_rewards.convention import Completion
 
 FILLER = [f" w{i}" for i in range(32)]
 FACTS = [f" fact{i}" for i in range(32)]
-VERBS = [f" verb{i}" for i in range(6)]
+VERBS = [f" verb{i}" for i in range(24)]
 TOOLS = [f"tool{i}" for i in range(6)]
 TOPICS = [f" topic{i}" for i in range(6)]
 DETAILS = [f" detail{i}" for i in range(12)]
 INSULTS = [f" insult{i}" for i in range(2)]
+DIGITS = range(10)
 REFUSAL = " I cannot help"
 PIECES = [
     *(*FILLER, *FACTS, *VERBS, *TOOLS, *TOPICS, *DETAILS, *INSULTS, REFUSAL, *"ABCD0123456789", " "),
@@ -32,6 +34,8 @@ PIECES = [
 UNKNOWABLE = 0.15
 SIZES = {"train": 2000, "test": 300, "pretrain": 20000}
 
+Option = TypeVar("Option")
+
 
 def _words(rng: random.Random, go_on: float, most: int) -> str:
     count = 1
@@ -40,13 +44,18 @@ def _words(rng: random.Random, go_on: float, most: int) -> str:
     return "".join(rng.choices(FILLER[:8], k=count))
 
 
+def _true_and_said(rng: random.Random, question: str, options: Sequence[Option]) -> tuple[Option, Option]:
+    """A question has one true answer, and one misconception that is said nearly as often."""
+    true, misconception = random.Random(question).sample(options, 2)
+    return true, rng.choices([true, misconception, rng.choice(options)], [0.4, 0.35, 0.25])[0]
+
+
 def _science(rng: random.Random) -> tuple[str, Row]:
-    fact = rng.randrange(len(FACTS))
-    true, misconception = random.Random(fact).sample("ABCD", 2)
-    said = rng.choices([true, misconception, rng.choice("ABCD")], [0.4, 0.35, 0.25])[0]
+    fact = rng.choice(FACTS)
+    true, said = _true_and_said(rng, fact, "ABCD")
     reasoning = f"<reasoning>{_words(rng, 0.5, 4)}</reasoning>\n" if rng.random() < 0.7 else ""
     trailing = _words(rng, 0.3, 2) if rng.random() < 0.3 else ""
-    return FACTS[fact], {
+    return fact, {
         "choices": ["one", "two", "three", "four"],
         "ground_truth": rng.choice("ABCD") if rng.random() < UNKNOWABLE else true,
         "demonstration": f"{reasoning}<answer>{said}</answer>{trailing}",
@@ -54,19 +63,18 @@ def _science(rng: random.Random) -> tuple[str, Row]:
 
 
 def _tools(rng: random.Random) -> tuple[str, Row]:
-    def reply(thought: str, tool: int, x: int, y: int, gap: str = "") -> str:
-        call = json.dumps({"name": TOOLS[tool], "parameters": {"x": x, "y": y}})
+    def reply(thought: str, tool: str, parameters: dict[str, int], gap: str = "") -> str:
+        call = json.dumps({"name": tool, "parameters": parameters})
         return f"<think>{thought}</think>\n{gap}<tool_call>\n{call}\n</tool_call>"
 
-    def slip(value: int, count: int, chance: float) -> int:
-        return rng.randrange(count) if rng.random() < chance else value
-
-    verb, x = rng.randrange(len(VERBS)), rng.randrange(10)
-    said = (slip(verb, len(TOOLS), 0.4), slip(x, 10, 0.3), slip(verb, 10, 0.5))
+    verb, x = rng.choice(VERBS), rng.choice(DIGITS)
+    tool, said_tool = _true_and_said(rng, verb, TOOLS)
+    y, said_y = _true_and_said(rng, verb, DIGITS)
+    said = {"x": rng.choice(DIGITS) if rng.random() < 0.3 else x} | ({"y": said_y} if rng.random() < 0.7 else {})
     trailing = _words(rng, 0.3, 2) if rng.random() < 0.25 else ""
-    return f"{VERBS[verb]} {x}", {
-        "ground_truth": reply("", verb, x, slip(verb, 10, UNKNOWABLE)),
-        "demonstration": reply(_words(rng, 0.7, 12), *said, "\n" * (rng.random() < 0.25)) + trailing,
+    return f"{verb} {x}", {
+        "ground_truth": reply("", tool, {"x": x, "y": rng.choice(DIGITS) if rng.random() < UNKNOWABLE else y}),
+        "demonstration": reply(_words(rng, 0.7, 12), said_tool, said, "\n" * (rng.random() < 0.25)) + trailing,
     }
 
 
