@@ -149,6 +149,7 @@ def test_all_methods_share_one_warm_start(base_model, tmp_path):
         ({"dataset": Dataset.from_dict({"prompt": ["a", None]})}, "row 1 .* empty prompt"),
         ({"max_prompt_length": 9}, r"1 of 5 prompts are over the limit of 9 tokens \(row 3 has 10\)"),
         ({"max_completion_length": 503}, "over the limit of 9"),
+        ({"max_completion_length": 512}, "no room for a prompt"),
         ({"eval_dataset": DATA.remove_columns("prompt")}, "no column 'prompt'"),
         ({"reward_weights": {"low": 1}}, "leave out 'even'"),
         ({"method": "grpo-product", "rewards": {"raw": lambda **_: []}}, "range of reward 'raw'"),

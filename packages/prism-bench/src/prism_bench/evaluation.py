@@ -15,11 +15,11 @@ from prism_bench.estimates import standard_error
 from prism_infer import Policy, Sampling
 from prism_infer.config import Weights
 from prism_infer.errors import blame
-from prism_infer.models import Location, context_length
+from prism_infer.models import Location
 from prism_infer.storage import CONFIG, write_atomically
 from prism_rewards import Reward
 from prism_rewards.references import import_reference
-from prism_train.prompts import Prompts
+from prism_train.prompts import Prompts, prompt_limit
 from prism_train.trial import try_policy
 
 
@@ -55,9 +55,8 @@ def evaluate(
 
     Replies are saved by row number and without their prompts, since GPQA's must not be published.
     """
-    context = context_length(policy.model)
-    room = [length for length in (max_prompt_length, context and context - sampling.max_new_tokens) if length]
-    prompts = Prompts(dataset, policy.tokenizer, max_length=min(room, default=None), drop_overlong=True)
+    longest = prompt_limit(policy.model.config, sampling.max_new_tokens, max_prompt_length)
+    prompts = Prompts(dataset, policy.tokenizer, max_length=longest, drop_overlong=True)
     numbers = sorted(random.Random(0).sample(prompts.numbers, min(limit or len(dataset), len(prompts.numbers))))
     rows = {number: prompts.row(number) for number in numbers}
     columns, lines, measure_reply = defaultdict(list), [], import_reference(measure)

@@ -208,7 +208,7 @@ def check_length(prompt_tokens: int, max_new_tokens: int, limit: int | None) -> 
 
 
 def check_request(policy: "Policy", request: Request) -> None:
-    check_length(len(request.prompt_ids), request.sampling.max_new_tokens, context_length(policy.model))
+    check_length(len(request.prompt_ids), request.sampling.max_new_tokens, context_length(policy.model.config))
     vocabulary = len(policy.model.get_input_embeddings().weight)
     if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= vocabulary:
         raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")

@@ -25,7 +25,7 @@ from prism_train.config import TrainConfig
 from prism_train.interrupts import Interrupts
 from prism_train.learner import Learner
 from prism_train.objectives import Objective
-from prism_train.prompts import Prompts
+from prism_train.prompts import Prompts, prompt_limit
 from prism_train.reporting import Metrics, progress_bar, status_line
 from prism_train.run_folder import RunFolder
 
@@ -73,23 +73,12 @@ class Loop(ABC):
         """The model, and its revision, whose config.json describes what is trained."""
         return self.model, self.hub_options["revision"]
 
-    def context_length(self) -> int | None:
-        source, revision = self.architecture()
-        with blame(f"cannot load the config of model {source!r}"):
-            model_config = AutoConfig.from_pretrained(
-                source, **self.hub_options | {"revision": revision}
-            ).get_text_config()
-        return getattr(model_config, "max_position_embeddings", None)
-
     def encode(self, dataset: Dataset) -> Prompts:
-        config, context = self.config, self.context_length()
-        limits = [] if config.max_prompt_length is None else [config.max_prompt_length]
-        if context is not None:
-            if config.max_completion_length >= context:
-                raise PrismError(f"max_completion_length leaves no room for a prompt in this model's {context} tokens")
-            limits.append(context - config.max_completion_length)
-        drop = config.overlong_prompts == "drop"
-        return Prompts(dataset, self.tokenizer, max_length=min(limits, default=None), drop_overlong=drop)
+        config, (source, revision) = self.config, self.architecture()
+        with blame(f"cannot load the config of model {source!r}"):
+            model = AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
+        limit = prompt_limit(model, config.max_completion_length, config.max_prompt_length)
+        return Prompts(dataset, self.tokenizer, max_length=limit, drop_overlong=config.overlong_prompts == "drop")
 
     def train(self) -> Path:
         """Run or resume to `max_steps`, and return the folder of the saved policy."""

@@ -8,12 +8,25 @@ from array import array
 from typing import Any
 
 from datasets import Dataset
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from prism_infer.encoding import encode_prompt
 from prism_infer.errors import PrismError
+from prism_infer.models import context_length
 
 logger = logging.getLogger("prism")
+
+
+def prompt_limit(model: PreTrainedConfig, new_tokens: int, most: int | None = None) -> int | None:
+    """The longest prompt that leaves room for `new_tokens` in the model's context, and is no longer than `most`."""
+    context = context_length(model)
+    if context is None:
+        return most
+    if new_tokens >= context:
+        raise PrismError(
+            f"replies of {new_tokens} tokens leave no room for a prompt in this model's {context}; ask for shorter ones"
+        )
+    return min(context - new_tokens, most or context)
 
 
 class Prompts:

@@ -16,12 +16,11 @@ from prism_bench.plots import COLOURS, panels
 from prism_bench.tuning.goal import Goal
 from prism_bench.tuning.search import MIN_BUDGET, Outcome, Roll, make_candidates, search
 from prism_infer import Policy, Preset, PrismError, Sampling
-from prism_infer.engine import check_length
-from prism_infer.models import Location, context_length
+from prism_infer.models import Location
 from prism_infer.requests import derive_seed
 from prism_infer.storage import check_preset_target, locate, read_config, save_preset
 from prism_rewards import Reward, RewardSpec, load_reward
-from prism_train.prompts import Prompts
+from prism_train.prompts import Prompts, prompt_limit
 from prism_train.saved import EVAL_PROMPTS, SavedRun
 from prism_train.trial import try_policy
 
@@ -90,12 +89,9 @@ def tune(
     )
     scorers = {reward: load_reward(spec) for reward, spec in specs.items()}
     loaded = Policy.from_pretrained(policy, **load_options)
-    context = context_length(loaded.model)
-    check_length(1, sampling.max_new_tokens, context)
+    longest = prompt_limit(loaded.model.config, sampling.max_new_tokens)
     tables = [
-        Prompts(
-            part, loaded.tokenizer, max_length=context and context - sampling.max_new_tokens, drop_overlong=False
-        ).dataset
+        Prompts(part, loaded.tokenizer, max_length=longest, drop_overlong=False).dataset
         for part in (table, held_out)
         if part is not None
     ]

@@ -18,7 +18,7 @@ def serve(
     policy: Policy, name: str, host: str, port: int, api_key: str | None, limits: Limits, **engine_options: Any
 ) -> None:
     """Runs until SIGTERM or Ctrl-C, then lets the requests in flight finish."""
-    length = min(limits.max_model_len, context_length(policy.model) or limits.max_model_len)
+    length = min(limits.max_model_len, context_length(policy.model.config) or limits.max_model_len)
     limits = dataclasses.replace(limits, max_model_len=length)
     engine, metrics = Engine(policy, row_entries=len(policy.offsets) * length, **engine_options), Metrics()
     worker = Worker(engine, limits.max_queue, metrics)
