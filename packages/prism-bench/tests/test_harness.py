@@ -8,7 +8,7 @@ import yaml
 from prism_bench.cli import main
 from prism_bench.estimates import Estimate
 from prism_bench.harness.profile import PACKAGE, load_profile
-from prism_bench.harness.run import plan
+from prism_bench.harness.run import plan, select
 from prism_bench.harness.store import Store, with_needs
 from prism_bench.tables import Table
 from prism_rewards import load_reward
@@ -143,6 +143,19 @@ def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys
     scores = {row["row"]: row["value"] for row in results(out) if row["column"] == "size"}
     assert scores["GRPO-Product"] == "failed" and float(scores["GDPO"]) > 0
     assert "needs the range of reward" in (out / "report.md").read_text()
+
+
+def test_tuning_passes_over_a_rate_at_which_a_later_seed_collapses(tmp_path):
+    profile, store = select(load_profile("quick"), ["table3"], ["gdpo"], [0, 1]), Store(tmp_path)
+    profile = profile.model_copy(update={"learning_rate_factors": [1, 2, 4]})
+    rate = plan(profile, store, None).recipe("safety", "safety-miniature").config.learning_rate
+    scores = {1: [0.5, 0.5], 2: [0.7, 0.7], 4: [0.9, 0.1]}
+    for cell in plan(profile, store, None).tuning_cells:
+        config = cell.model.spec["config"]
+        result = {"metrics": {"Avg": [scores[config["learning_rate"] / rate][config["seed"]], 0]}}
+        store.folder(cell).mkdir(parents=True)
+        (store.folder(cell) / "result.json").write_text(json.dumps(result))
+    assert {cell.model.spec["config"]["learning_rate"] for cell in plan(profile, store, None).cells} == {2 * rate}
 
 
 def test_intervals_and_escaping():

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from prism_bench.estimates import Estimate
@@ -70,6 +71,7 @@ class Study:
         self.tuning_cells: list[Cell] = []
         self.cells: list[Cell] = []
         self._recipes: dict[tuple[str, str], Recipe] = {}
+        self._factors: dict[tuple[str, str, str], float] = {}
 
     def task(self, name: str) -> Task:
         if name not in self.profile.tasks:
@@ -168,17 +170,26 @@ class Study:
         return Cell("eval", f"{variant.task} {variant.method} seed {seed}, evaluation", spec, model)
 
     def tuned_factor(self, variant: Variant) -> float:
-        """The factor with the best validation score; the first until those are in."""
-        factors, seed = self.profile.learning_rate_factors, self.seeds(variant)[0]
+        """The factor with the best validation score over all seeds; the first until those are in.
+
+        One seed would favour a rate so high that other seeds collapse.
+        """
+        factors = self.profile.learning_rate_factors
         if len(factors) == 1:
             return factors[0]
-        plain, scores = Variant(variant.task, variant.recipe, variant.method), []
+        plain, score = Variant(variant.task, variant.recipe, variant.method), self.task(variant.task).score
         data = self.training_data(self.recipe(variant.task, variant.recipe), "validation")
-        for factor in factors:
-            self.tuning_cells.append(self._evaluation(plain, self.model(plain, seed, factor), seed, data))
-            result = self.store.result(self.tuning_cells[-1])
-            scores.append(result["metrics"][self.task(variant.task).score][0] if result else -math.inf)
-        return factors[scores.index(max(scores))]
+
+        def mean_score(factor: float) -> float:
+            cells = [self._evaluation(plain, self.model(plain, seed, factor), seed, data) for seed in self.seeds(plain)]
+            self.tuning_cells += cells
+            results = map(self.store.result, cells)
+            return fmean(result["metrics"][score][0] if result else -math.inf for result in results)
+
+        key = plain.task, plain.recipe, plain.method
+        if key not in self._factors:
+            self._factors[key] = max(factors, key=mean_score)
+        return self._factors[key]
 
     def tests(
         self, variant: Variant, sets: Sequence[str] | None = None, weights: Mapping[str, float] | None = None
