@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import moocore
@@ -20,8 +21,20 @@ PARETO_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 DOMINANT, OTHERS = 0.55, 0.25
 
 
-def _trained(study: Study, *, steerable: bool = False) -> list[str]:
-    return [m for m in study.profile.methods if m != "base" and (not steerable or METHODS[m][1]["method"] == "prism")]
+def _trained(study: Study) -> list[str]:
+    return [method for method in study.profile.methods if method != "base"]
+
+
+def _steerable(study: Study) -> list[str]:
+    return [method for method in _trained(study) if METHODS[method][1]["method"] == "prism"]
+
+
+def _at_weights(study: Study, variant: Variant, sets: list[str], weights: dict[str, float]) -> list[list[Cell]]:
+    """PRISM is decoded at the weights, and GDPO retrained at them."""
+    if variant.method != "gdpo":
+        return study.tests(variant, sets, weights)
+    equal = len(set(weights.values())) == 1  # the main table's run
+    return study.tests(replace(variant, settings={} if equal else {"reward_weights": weights}), sets)
 
 
 def _style(method: str) -> dict[str, Any]:
@@ -101,13 +114,11 @@ def steering(study: Study) -> Section:
     for task in study.profile.steered_tasks:
         recipe = study.last_recipe(task)
         names, first_set = list(study.recipe(task, recipe).rewards), [*study.task(task).tests][:1]
-        for method in _trained(study, steerable=True):
-            variant = Variant(task, recipe, method)
-            equal = study.tests(variant, first_set)
+        for method in ("gdpo", *_steerable(study)):
+            equal = study.tests(Variant(task, recipe, method), first_set)
             for name in names:
-                favoured = study.tests(
-                    variant, first_set, {other: DOMINANT if other == name else OTHERS for other in names}
-                )
+                weights = {other: DOMINANT if other == name else OTHERS for other in names}
+                favoured = _at_weights(study, Variant(task, recipe, method), first_set, weights)
                 pairs, metric = [a + b for a, b in zip(favoured, equal, strict=True)], f"rewards/{name}"
                 gain = gains.setdefault(task, {}).setdefault(method, {})[name] = study.metric(pairs, metric, [1, -1])
                 rows.append(
@@ -126,18 +137,19 @@ def steering(study: Study) -> Section:
                 means, errors = _bars(list(values.values()))
                 style: dict[str, Any] = _style(method) | ({} if axis is axes[0] else {"label": None})
                 axis.bar(
-                    np.arange(len(means)) + 0.27 * (index - (len(methods) - 1) / 2), means, 0.25, yerr=errors, **style
+                    np.arange(len(means)) + 0.21 * (index - (len(methods) - 1) / 2), means, 0.2, yerr=errors, **style
                 )
                 axis.set_xticks(range(len(means)), list(values))
             axis.set(title=task, ylabel="gain in the favoured reward")
-        figure.legend(loc="outside lower center", ncols=3, frameon=False)
+        figure.legend(loc="outside lower center", ncols=4, frameon=False)
         return figure
 
     table = Table(
         "Each reward on its task's first test set", ["Reward", "Equal weights", "Its weight dominant", "Gain"], rows
     )
     note = (
-        f"One reward at weight {DOMINANT} against {OTHERS} for each other. The paper finds that this always raises it."
+        f"One reward at weight {DOMINANT} against {OTHERS} for each other. The paper finds that this always raises it. "
+        "GDPO is retrained at those weights, which shows how much room the reward has."
     )
     return Section("Figure 5: steering without retraining", note, [table], ("figure5", draw))
 
@@ -149,10 +161,10 @@ def pareto(study: Study) -> Section:
     if len(names) != 2:
         raise PrismError(f"pareto_task must have two rewards, and {task!r} has {len(names)}")
     weightings = [{names[0]: share, names[1]: round(1 - share, 6)} for share in PARETO_SHARES]
-    retrained = [Variant(task, recipe, "gdpo", {} if w[names[0]] == 0.5 else {"reward_weights": w}) for w in weightings]
-    fronts = {"gdpo": [study.tests(variant, sets) for variant in retrained]}
-    for method in _trained(study, steerable=True):
-        fronts[method] = [study.tests(Variant(task, recipe, method), sets, weights) for weights in weightings]
+    fronts = {
+        method: [_at_weights(study, Variant(task, recipe, method), sets, weights) for weights in weightings]
+        for method in ("gdpo", *_steerable(study))
+    }
     by_seed = {
         method: [[row[0] for row in rows] for rows in zip(*front, strict=True)] for method, front in fronts.items()
     }
