@@ -1,15 +1,17 @@
 """Does `tune` find what a dense grid finds, with a third of the rollouts?
 
-    python benchmarks/tune_vs_grid.py RUN PARTS PROMPTS [MAXIMIZE [REQUIREMENT ...]]
+    python benchmarks/tune_vs_grid.py RUN PARTS PROMPTS [--maximize NAME] [--require '["NAME>=0.3"]']
 
 The grid has every weighting in steps of 1/PARTS, at the policy's γ, on PROMPTS prompts each. Both winners are then
-scored on the same further rollouts, since the best of many noisy grid means is biased upwards.
+scored on `--final` further rollouts, since the best of many noisy grid means is biased upwards. `--seeds`
+repeats `tune`.
 """
 
-import sys
+from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
 import numpy as np
+from jsonargparse import auto_cli
 
 from prism_bench.estimates import Estimate
 from prism_bench.tuning.goal import Goal
@@ -18,10 +20,16 @@ from prism_infer import Policy, Preset, Sampling
 from prism_rewards import load_reward
 from prism_train.saved import SavedRun
 
-FINAL_ROLLOUTS = 128
 
-
-def main(folder: str, parts: int, prompts: int, maximize: str | None = None, *require: str) -> None:
+def main(
+    folder: str,
+    parts: int,
+    prompts: int,
+    maximize: str | None = None,
+    require: Sequence[str] = (),
+    final: int = 128,
+    seeds: int = 1,
+) -> None:
     run, policy = SavedRun(folder), Policy.from_pretrained(folder)
     names, table, settings = policy.config.rewards, run.prompts(), run.settings("temperature", "max_completion_length")
     assert table is not None
@@ -34,15 +42,19 @@ def main(folder: str, parts: int, prompts: int, maximize: str | None = None, *re
     ]
     scores = roll([(row, preset) for preset in grid for row in range(prompts)]).reshape(len(grid), prompts, -1)
     best = grid[Goal(names, maximize, require).best(np.nanmean(scores, 1))]
-    outcome = tune(folder, maximize=maximize, require=require, budget=len(grid) * prompts // 3, name=None)
-    print("tune confirmed:", outcome.meets_goal, {name: str(value) for name, value in outcome.confirmed.items()})
-    for name, preset, rollouts in (("grid", best, len(grid) * prompts), ("tune", outcome.preset, outcome.rollouts)):
-        final = roll([(row % len(rows), preset) for row in range(prompts, prompts + FINAL_ROLLOUTS)])
-        means = [
-            f"{reward} {Estimate.of(values.tolist(), 'rows')}" for reward, values in zip(names, final.T, strict=True)
-        ]
-        print(f"{name}: {rollouts} rollouts, {preset}: {', '.join(means)}")
+
+    def show(title: str, preset: Preset, rollouts: int) -> None:
+        rolled = roll([(row % len(rows), preset) for row in range(prompts, prompts + final)])
+        means = [f"{name} {Estimate.of(values.tolist(), 'rows')}" for name, values in zip(names, rolled.T, strict=True)]
+        print(f"{title}: {rollouts} rollouts, {preset}: {', '.join(means)}", flush=True)
+
+    show("grid", best, len(grid) * prompts)
+    for seed in range(seeds):
+        budget = len(grid) * prompts // 3
+        outcome = tune(folder, maximize=maximize, require=require, budget=budget, name=None, seed=seed)
+        print("tune confirmed:", outcome.meets_goal, {name: str(value) for name, value in outcome.confirmed.items()})
+        show("tune", outcome.preset, outcome.rollouts)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), *sys.argv[4:])
+    auto_cli(main)
