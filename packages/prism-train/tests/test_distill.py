@@ -8,7 +8,7 @@ from prism_infer import Policy, PrismError
 from prism_train import distill
 from prism_train.cli import main
 from prism_train.run_folder import RunFolder
-from runs import train
+from runs import DATA, train
 
 LOAD = """
 import sys
@@ -21,28 +21,15 @@ print(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["inp
 """
 
 
-def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp_path):
+@pytest.mark.parametrize("lora_rank", [16, 0])
+def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp_path, lora_rank):
     run, out = tmp_path / "run", tmp_path / "student"
-    train(base_model, run, max_steps=10, max_completion_length=2, prefix_learning_rate=0.2)
-    main(
-        [
-            "distill",
-            str(run),
-            "--weights",
-            "low=1,even=0",
-            "--out",
-            str(out),
-            "--max_steps",
-            "60",
-            "--dtype",
-            "float32",
-            "--learning_rate",
-            "5e-3",
-        ]
-    )
+    train(base_model, run, max_steps=10, max_completion_length=2, prefix_learning_rate=0.2, eval_dataset=DATA)
+    flags = f"--weights low=1,even=0 --max_steps 60 --dtype float32 --learning_rate 5e-3 --lora_rank {lora_rank}"
+    main(["distill", str(run), "--out", str(out), *flags.split()])
     losses = [row["loss"] for row in RunFolder(out / "run").metrics()]
     report = json.loads((out / "distill_report.json").read_text())
-    assert losses[-1] < losses[0] / 3 and report["kl_per_token"] > 0
+    assert 0 < report["kl_per_token"] < losses[0] / 3  # against a teacher loaded afresh
     assert report["student"]["rewards"].keys() == report["teacher"]["rewards"].keys() == {"low", "even"}
     plain = subprocess.run([sys.executable, "-c", LOAD, out], capture_output=True, text=True, check=True).stdout
     assert (

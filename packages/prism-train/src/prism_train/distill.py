@@ -64,8 +64,9 @@ class Distiller(Loop):
         return Policy.from_pretrained(source, dtype=cluster.dtype, device=cluster.device, trust_remote_code=trust)
 
     def start(self) -> tuple[Policy, Objective]:
-        student = Policy.from_model(self.load(self.model).model, self.tokenizer)
-        return student, Imitate(Frozen(self.load(self.model), self.config.temperature), self.coefficients)
+        loaded = self.load(self.model)
+        teacher = Frozen(dataclasses.replace(loaded, model=self.frozen_copy(loaded.model)), self.config.temperature)
+        return Policy.from_model(loaded.model, self.tokenizer), Imitate(teacher, self.coefficients)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
         config = self.config

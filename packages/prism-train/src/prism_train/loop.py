@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from accelerate.utils import set_seed
 from datasets import Dataset
-from transformers import AutoConfig
+from transformers import AutoConfig, PreTrainedModel
 
 from prism_infer import Policy, PrismError
 from prism_infer.errors import blame
-from prism_infer.models import Location, exact_revision, load_tokenizer, source_name
+from prism_infer.models import Location, copy_model, exact_revision, load_tokenizer, source_name
 from prism_infer.requests import derive_seed
 from prism_rewards import RewardError
 from prism_train.batches import Rollouts
@@ -79,6 +79,11 @@ class Loop(ABC):
             model = AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
         limit = prompt_limit(model, config.max_completion_length, config.max_prompt_length)
         return Prompts(dataset, self.tokenizer, max_length=limit, drop_overlong=config.overlong_prompts == "drop")
+
+    def frozen_copy(self, model: PreTrainedModel) -> PreTrainedModel:
+        """A copy that training `model` leaves alone. It takes no memory where those weights stay as they are."""
+        shares = self.config.lora_rank and self.config.distributed == "ddp"
+        return copy_model(model, (lambda data: data) if shares else torch.clone)
 
     def train(self) -> Path:
         """Run or resume to `max_steps`, and return the folder of the saved policy."""

@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch import Tensor
 
 from prism_infer import Completion, Policy, PrismError
-from prism_infer.models import Location, copy_model
+from prism_infer.models import Location
 from prism_rewards import RewardSpec, Scores, load_reward, score
 from prism_rewards.references import reference_to
 from prism_train.batches import Rollouts
@@ -85,8 +85,7 @@ class Trainer(Loop):
         policy.offsets = policy.offsets[: len(branches)]
         reference = None
         if config.beta:
-            stays_frozen = config.lora_rank and config.distributed == "ddp"
-            base = copy_model(policy.model, (lambda data: data) if stays_frozen else torch.clone)
+            base = self.frozen_copy(policy.model)
             reference = Frozen(dataclasses.replace(policy, model=base, offsets=policy.offsets[:1]), config.temperature)
         return policy, Reinforce(config, policy.config, reference)
 
