@@ -32,7 +32,7 @@ from prism_train.tables import hold_out
 from prism_train.trial import try_policy
 
 DEFAULTS: dict[str, Any] = {
-    "max_steps": 40,
+    "max_steps": 24,
     "prompts_per_step": 16,
     "num_generations": 1,
     "lr_scheduler_type": "linear",
