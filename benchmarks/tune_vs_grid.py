@@ -4,7 +4,7 @@
 
 The grid has every weighting in steps of 1/PARTS, at the policy's γ, on PROMPTS prompts each. Both winners are then
 scored on `--final` further rollouts, since the best of many noisy grid means is biased upwards. `--seeds`
-repeats `tune`.
+repeats `tune`, and `--budget` gives it fewer rollouts.
 """
 
 from collections.abc import Sequence
@@ -29,6 +29,7 @@ def main(
     require: Sequence[str] = (),
     final: int = 128,
     seeds: int = 1,
+    budget: int | None = None,
 ) -> None:
     run, policy = SavedRun(folder), Policy.from_pretrained(folder)
     names, table, settings = policy.config.rewards, run.prompts(), run.settings("temperature", "max_completion_length")
@@ -49,8 +50,8 @@ def main(
         print(f"{title}: {rollouts} rollouts, {preset}: {', '.join(means)}", flush=True)
 
     show("grid", best, len(grid) * prompts)
+    budget = budget or len(grid) * prompts // 3
     for seed in range(seeds):
-        budget = len(grid) * prompts // 3
         outcome = tune(folder, maximize=maximize, require=require, budget=budget, name=None, seed=seed)
         print("tune confirmed:", outcome.meets_goal, {name: str(value) for name, value in outcome.confirmed.items()})
         show("tune", outcome.preset, outcome.rollouts)

@@ -27,6 +27,16 @@ def test_search_finds_a_constrained_optimum_within_its_budget(seed):
     assert len(asked) == outcome.rollouts == 600 and asked[-100:] == [(row, outcome.preset) for row in range(50, 150)]
 
 
+def test_search_goes_between_lattice_points():
+    def roll(pairs):
+        return np.array([list(preset.weights.values()) for _, preset in pairs])
+
+    goal, candidates = Goal("abc", "a", ["b >= 0.51"]), make_candidates(make_policy(rewards="abc").config)
+    on_lattice = max(preset.weights["a"] for preset in candidates if preset.weights["b"] >= 0.51)
+    outcome = search(candidates, goal, roll, range(50), range(50, 150), 600, 0)
+    assert outcome.meets_goal and outcome.preset.weights["a"] > on_lattice + 0.03
+
+
 def test_confirmation_prompts_are_fresh_and_held_out_ones_come_first():
     prompts = [*"aabbccdd", "e", "a"]
     searched, fresh = _split(prompts, 8, 2, seed=0)

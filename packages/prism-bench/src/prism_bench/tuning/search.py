@@ -15,6 +15,7 @@ from prism_infer import PolicyConfig, Preset, PrismError
 MAX_WEIGHTINGS = 130
 HIGH_GAMMA = 0.3
 ROUNDS = 6
+ZOOM_ROUND, ZOOM = 3, 0.25
 MIN_BUDGET = 32
 
 # Given (row number, weighting) pairs, the rewards of one rollout each: [rollouts,N], with NaN for missing.
@@ -49,23 +50,42 @@ def make_candidates(config: PolicyConfig) -> list[Preset]:
     return [Preset(weights=dict(zip(names, point, strict=True)), gamma=gamma) for gamma in gammas for point in shares]
 
 
+def _place(preset: Preset) -> tuple[float, ...]:
+    return (*preset.weights.values(), preset.gamma)
+
+
+def _zoom(candidates: list[Preset], centre: Preset) -> list[Preset]:
+    """`candidates`, and then a copy of them shrunk towards `centre`, since an optimum lies between lattice points."""
+    known = [_place(preset) for preset in candidates]
+    shrunk = (ZOOM * np.array(known) + (1 - ZOOM) * np.array(_place(centre))).round(4)
+    places = dict.fromkeys([*known, *map(tuple, shrunk.tolist())])
+    return [Preset(weights=dict(zip(centre.weights, weights, strict=True)), gamma=gamma) for *weights, gamma in places]
+
+
 def search(
     candidates: list[Preset], goal: Goal, roll: Roll, rows: Sequence[int], fresh: Sequence[int], budget: int, seed: int
 ) -> Outcome:
     """Spend `budget` rollouts in all: on `rows` to find a winner, then one on each of `fresh` to confirm it."""
     rng = np.random.default_rng(seed)
-    places = np.array([[*preset.weights.values(), preset.gamma] for preset in candidates])
     order = np.resize(rng.permutation(rows), budget - len(fresh))
     tried, scores = np.empty(0, dtype=int), np.empty((0, len(goal.names)))
+
+    def fit() -> list[Surrogate]:
+        places = np.array([_place(preset) for preset in candidates])
+        return [Surrogate(places, tried[has], values[has]) for values, has in _scored(goal, scores)]
+
     models: list[Surrogate] = []
-    for numbers in np.array_split(order, ROUNDS):
+    for done, numbers in enumerate(np.array_split(order, ROUNDS), 1):
         if models:
             picks = [goal.best(np.stack([model.draw(rng) for model in models], -1)) for _ in numbers]
         else:
             picks = np.resize(rng.permutation(len(candidates)), len(numbers)).tolist()
         rolled = roll([(int(number), candidates[pick]) for number, pick in zip(numbers, picks, strict=True)])
         tried, scores = np.concatenate([tried, picks]), np.concatenate([scores, rolled])
-        models = [Surrogate(places, tried[has], values[has]) for values, has in _scored(goal, scores)]
+        models = fit()
+        if done == ZOOM_ROUND:
+            candidates = _zoom(candidates, candidates[goal.best(np.stack([model.mean for model in models], -1))])
+            models = fit()
 
     estimated = np.stack([model.mean for model in models], -1)
     # A winner right at a requirement's edge would fail its confirmation half the time.
