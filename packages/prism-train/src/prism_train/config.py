@@ -75,7 +75,8 @@ class TrainConfig:
         model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
-        gradient_accumulation_steps: Slices of each rank's completions. By default one per prompt.
+        gradient_accumulation_steps: Slices of each rank's completions. By default one per prompt, or per four
+            when distilling.
         max_batch_size: Completions decoded at once on each rank.
         kv_budget_gb: KV cache for rollouts. By default half of a GPU's free memory, or 4 on a CPU.
         warm_start_steps: Supervised steps on `warm_start_column` before RL, the same for every method.

@@ -45,6 +45,7 @@ class Distiller(Loop):
     """The student starts as the teacher's backbone, so it has only the offsets' effect to learn."""
 
     kind = "distill"
+    slice_prompts = 4  # a lone reply is too few tokens for efficient matrix products
 
     def __init__(
         self, teacher: Path, weights: Weights, gamma: float | None, dataset: Dataset, config: TrainConfig

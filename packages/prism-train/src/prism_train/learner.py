@@ -36,9 +36,12 @@ class Learner:
     DeepSpeed would round them to bfloat16, and a large negative gradient would shrink the backbone's clipped step.
     """
 
-    def __init__(self, policy: Policy, objective: Objective, config: TrainConfig, cluster: Cluster) -> None:
+    def __init__(
+        self, policy: Policy, objective: Objective, config: TrainConfig, cluster: Cluster, slice_prompts: int = 1
+    ) -> None:
         self._start, self._config, self._cluster = policy, config, cluster
-        self.micro_batches = config.gradient_accumulation_steps or config.prompts_per_step // cluster.size
+        prompts = config.prompts_per_step // cluster.size
+        self.micro_batches = config.gradient_accumulation_steps or math.ceil(prompts / slice_prompts)
         self.backbone = Backbone(policy.model, config, cluster.device)
         head = Head(policy.model, config.temperature, cluster.dtype)
         module = AsymmetricLoss(policy.model, head, objective, has_negative=policy.config.has_negative)

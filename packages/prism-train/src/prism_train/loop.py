@@ -35,6 +35,7 @@ class Loop(ABC):
 
     kind: str
     merge = True  # whether the saved policy is a whole model even under LoRA
+    slice_prompts = 1  # in one forward pass, unless gradient_accumulation_steps is given
 
     def __init__(self, model: Location, dataset: Dataset, config: TrainConfig) -> None:
         for tracker in config.report_to:
@@ -99,7 +100,7 @@ class Loop(ABC):
         try:
             done = cluster.on_main(lambda: self.folder.open(resolved, self.identity, self.reward_references))
             if done < config.max_steps:
-                learner = Learner(*self.start(), config, cluster)
+                learner = Learner(*self.start(), config, cluster, self.slice_prompts)
                 if done:
                     with blame(f"cannot resume from {self.folder.checkpoint(done)}; remove it to use an earlier one"):
                         learner.load(self.folder.checkpoint(done))
