@@ -146,7 +146,7 @@ def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys
 
 
 def test_tuning_passes_over_a_rate_at_which_a_later_seed_collapses(tmp_path):
-    profile, store = select(load_profile("quick"), ["table3"], ["gdpo"], [0, 1]), Store(tmp_path)
+    profile, store = select(load_profile("quick"), ["table3"], ["frontier"], [0, 1]), Store(tmp_path)
     profile = profile.model_copy(update={"learning_rate_factors": [1, 2, 4]})
     rate = plan(profile, store, None).recipe("safety", "safety-miniature").config.learning_rate
     scores = {1: [0.5, 0.5], 2: [0.7, 0.7], 4: [0.9, 0.1]}
@@ -155,7 +155,8 @@ def test_tuning_passes_over_a_rate_at_which_a_later_seed_collapses(tmp_path):
         result = {"metrics": {"Avg": [scores[config["learning_rate"] / rate][config["seed"]], 0]}}
         store.folder(cell).mkdir(parents=True)
         (store.folder(cell) / "result.json").write_text(json.dumps(result))
-    assert {cell.model.spec["config"]["learning_rate"] for cell in plan(profile, store, None).cells} == {2 * rate}
+    configs = [cell.model.spec["config"] for cell in plan(profile, store, None).cells]
+    assert {(config["learning_rate"], config["prefix_learning_rate"]) for config in configs} == {(2 * rate, 4e-2)}
 
 
 def test_intervals_and_escaping():

@@ -55,7 +55,7 @@ class Task(_Strict):
 
 class Profile(_Strict):
     """Args:
-    learning_rate_factors: every method tries the recipe's rate times each, with every seed, on validation rows.
+    learning_rate_factors: every method tries the recipe's rates times each, with every seed, on validation rows.
     workers: cells computed at once, which share the cores.
     launcher: what starts a training cell, such as torchrun and its flags, in place of one Python process.
     miniature: how to pretrain the model that a recipe calls `miniature`.

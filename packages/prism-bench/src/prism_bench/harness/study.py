@@ -137,14 +137,16 @@ class Study:
         recipe = self.recipe(variant.task, variant.recipe)
         if variant.method == "base":
             return self.base(recipe)
-        rate = recipe.config.backbone_learning_rate * (factor or self.tuned_factor(variant))
+        factor = factor or self.tuned_factor(variant)
         changes = {
             **METHODS[variant.method][1],
             **variant.settings,
-            "learning_rate": rate,
+            "learning_rate": recipe.config.backbone_learning_rate * factor,
             "seed": seed,
             "warm_start_steps": 0,
         }
+        if changes["method"] == "prism":  # a backbone that outruns the offsets settles before the branches part
+            changes["prefix_learning_rate"] = recipe.config.prefix_learning_rate * factor
         spec = {
             "data": self.training_data(recipe),
             "config": _config_fields(dataclasses.replace(recipe.config, **changes)),

@@ -108,6 +108,10 @@ def training_curves(study: Study) -> Section:
     return Section("Figure 4: training curves", note, [], ("figure4", draw))
 
 
+def _title(method: str) -> str:
+    return METHODS[method][0] + ", retrained" * (method == "gdpo")
+
+
 def steering(study: Study) -> Section:
     gains: dict[str, dict[str, dict[str, Measured]]] = {}
     rows = []
@@ -123,7 +127,7 @@ def steering(study: Study) -> Section:
                 gain = gains.setdefault(task, {}).setdefault(method, {})[name] = study.metric(pairs, metric, [1, -1])
                 rows.append(
                     [
-                        f"{task}: {METHODS[method][0]}: {name}",
+                        f"{task}: {_title(method)}: {name}",
                         study.metric(equal, metric),
                         study.metric(favoured, metric),
                         gain,
@@ -135,7 +139,7 @@ def steering(study: Study) -> Section:
         for axis, (task, methods) in zip(axes, gains.items(), strict=False):
             for index, (method, values) in enumerate(methods.items()):
                 means, errors = _bars(list(values.values()))
-                style: dict[str, Any] = _style(method) | ({} if axis is axes[0] else {"label": None})
+                style: dict[str, Any] = _style(method) | {"label": _title(method) if axis is axes[0] else None}
                 axis.bar(
                     np.arange(len(means)) + 0.21 * (index - (len(methods) - 1) / 2), means, 0.2, yerr=errors, **style
                 )
