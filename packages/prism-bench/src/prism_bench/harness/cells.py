@@ -49,7 +49,7 @@ def load_rows(data: dict[str, Any]) -> Dataset:
 
 def _compute(kind: str, spec: dict[str, Any], model: str, folder: Path) -> dict[str, Any]:
     if kind == "pretrain":
-        return {"model": pretrain(folder, **spec).relative_to(folder).as_posix()}
+        return {"model": pretrain(folder, **spec["settings"]).relative_to(folder).as_posix()}
     if kind == "speed":
         return measure_decoding(model, **spec)
     if kind == "eval":

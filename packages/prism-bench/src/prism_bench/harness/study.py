@@ -15,6 +15,7 @@ from prism_bench.estimates import Estimate
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.profile import METHODS, EvalSet, Profile, Task, built_in
 from prism_bench.harness.store import Store
+from prism_bench.miniature import tasks as miniatures
 from prism_infer import PrismError
 from prism_rewards.references import reference_to
 from prism_train import TrainConfig
@@ -122,7 +123,8 @@ class Study:
         """What every method and seed starts from."""
         model: Cell | str = recipe.model
         if model == "miniature":
-            model = Cell("pretrain", "pretraining", dict(self.profile.miniature))
+            settings = {"settings": dict(self.profile.miniature), "files": _fingerprint(miniatures.__file__)}
+            model = Cell("pretrain", "pretraining", settings)
         if recipe.config.warm_start_steps:
             spec = {"data": self.training_data(recipe), "config": _config_fields(warm_start_config(recipe.config, ""))}
             return Cell("warm", "warm start", spec, model)
