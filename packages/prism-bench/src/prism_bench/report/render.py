@@ -19,7 +19,7 @@ _READING = (
 _STYLE = (
     "body{font:15px/1.5 system-ui,sans-serif;max-width:64rem;margin:2rem auto;padding:0 1rem}img{max-width:100%}"
     "table{border-collapse:collapse;margin:1.2rem 0;min-width:60%}caption{text-align:left;color:#555}"
-    "td,th{padding:.2rem .7rem;border-bottom:1px solid #ddd;text-align:right;white-space:nowrap}"
+    "td,th{padding:.2rem .7rem;border-bottom:1px solid #ddd;text-align:right}td{white-space:nowrap}"
     "td:first-child,th:first-child{text-align:left}aside{background:#f4f4f4;padding:.1rem 1rem;overflow-x:auto}"
 )
 
