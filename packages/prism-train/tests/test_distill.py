@@ -29,6 +29,7 @@ def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp
     main(["distill", str(run), "--out", str(out), *flags.split()])
     losses = [row["loss"] for row in RunFolder(out / "run").metrics()]
     report = json.loads((out / "distill_report.json").read_text())
+    assert losses[-1] < losses[0] / 3
     assert 0 < report["kl_per_token"] < losses[0] / 3  # against a teacher loaded afresh
     assert report["student"]["rewards"].keys() == report["teacher"]["rewards"].keys() == {"low", "even"}
     plain = subprocess.run([sys.executable, "-c", LOAD, out], capture_output=True, text=True, check=True).stdout
