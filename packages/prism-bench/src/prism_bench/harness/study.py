@@ -181,7 +181,10 @@ class Study:
         factors = self.profile.learning_rate_factors
         if len(factors) == 1:
             return factors[0]
-        plain, score = Variant(variant.task, variant.recipe, variant.method), self.task(variant.task).score
+        key = variant.task, variant.recipe, variant.method
+        if key in self._factors:
+            return self._factors[key]
+        plain, score = Variant(*key), self.task(variant.task).score
         data = self.training_data(self.recipe(variant.task, variant.recipe), "validation")
 
         def mean_score(factor: float) -> float:
@@ -190,9 +193,7 @@ class Study:
             results = map(self.store.result, cells)
             return fmean(result["metrics"][score][0] if result else -math.inf for result in results)
 
-        key = plain.task, plain.recipe, plain.method
-        if key not in self._factors:
-            self._factors[key] = max(factors, key=mean_score)
+        self._factors[key] = max(factors, key=mean_score)
         return self._factors[key]
 
     def tests(
