@@ -14,7 +14,7 @@ from scipy import stats
 from prism_bench.demo import REWARDS, SETTINGS
 from prism_bench.demo_task import MAX_TOKENS, demo_prompts
 from prism_infer import Policy, Sampling
-from prism_train.trial import try_policy
+from prism_train.rollout.trial import try_policy
 
 SAMPLES_PER_PROMPT = 8
 

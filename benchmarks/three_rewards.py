@@ -17,7 +17,7 @@ from prism_bench.miniature.tasks import FILLER, safety
 from prism_rewards import completion_text
 from prism_rewards.convention import Completion
 from prism_train import Trainer
-from prism_train.recipe import read_recipe
+from prism_train.settings.recipe import read_recipe
 
 
 def chatty(completions: Sequence[Completion], **columns: Any) -> list[float]:

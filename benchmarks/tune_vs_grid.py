@@ -13,12 +13,12 @@ from itertools import combinations_with_replacement
 import numpy as np
 from jsonargparse import auto_cli
 
-from prism_bench.estimates import Estimate
-from prism_bench.tuning.goal import Goal
-from prism_bench.tuning.tune import roller, tune
 from prism_infer import Policy, Preset, Sampling
 from prism_rewards import load_reward
-from prism_train.saved import SavedRun
+from prism_train.display.estimates import Estimate
+from prism_train.jobs.tuning.goal import Goal
+from prism_train.jobs.tuning.tune import roller, tune
+from prism_train.run.saved import SavedRun
 
 
 def main(

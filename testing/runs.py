@@ -8,13 +8,13 @@ from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from prism_core import token_logprobs
-from prism_infer.packing import Group
+from prism_infer.model.packing import Group
 from prism_rewards import bounded
 from prism_train import TrainConfig, Trainer
-from prism_train.batches import Rollouts
-from prism_train.cluster import Cluster
-from prism_train.learner import Learner
-from prism_train.objectives import Reinforce
+from prism_train.learner.learner import Learner
+from prism_train.learner.objectives import Reinforce
+from prism_train.ranks.cluster import Cluster
+from prism_train.rollout.rollouts import Rollouts
 from tiny import branch_logits, make_model, make_policy
 
 DATA = Dataset.from_dict({"prompt": ["a", "bb", "ccc", "dd d", "e"], "completion": ["ok"] * 5})

@@ -10,7 +10,7 @@ import pytest
 from prism_bench.tasks.bfcl import CATEGORIES, answer_key, bfcl, concrete_calls, data_root, entries, fetch_wheel
 from prism_bench.tasks.bfcl_check import accepts
 from prism_bench.tasks.tools import measure
-from prism_rewards.tools import Call
+from prism_rewards.builtin.tools import Call
 
 
 @pytest.fixture

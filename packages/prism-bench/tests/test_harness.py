@@ -6,16 +6,16 @@ import pytest
 import yaml
 
 from prism_bench.cli import main
-from prism_bench.estimates import Estimate
 from prism_bench.harness.profile import PACKAGE, load_profile
 from prism_bench.harness.run import plan, select
 from prism_bench.harness.store import Store, with_needs
-from prism_bench.tables import Table
 from prism_rewards import load_reward
 from prism_rewards.references import is_model_id
 from prism_train import TrainConfig
-from prism_train.methods import Method
-from prism_train.recipe import read_recipe
+from prism_train.algorithms.algorithm import Method
+from prism_train.display.estimates import Estimate
+from prism_train.display.tables import Table
+from prism_train.settings.recipe import read_recipe
 from tiny import save_classifier, save_model
 from upstream import write_data
 

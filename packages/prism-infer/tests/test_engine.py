@@ -3,9 +3,9 @@ import torch
 
 from prism_core import mix, token_logprobs
 from prism_infer import Engine, Policy, PrismError, Request, Sampling
-from prism_infer.models import folds, project
-from prism_infer.packing import Group, Packing, packed_forward
-from prism_infer.rows import rows_forward
+from prism_infer.model.loading import folds, project
+from prism_infer.model.packing import Group, Packing, packed_forward
+from prism_infer.model.rows import rows_forward
 from tiny import ARCHITECTURES, branch_logits, make_model, make_policy, make_tokenizer
 
 PROMPTS = [(5,), (7, 2, 9), (1, 40, 41, 2, 43, 44, 45, 46, 47)]

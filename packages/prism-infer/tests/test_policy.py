@@ -8,12 +8,12 @@ import torch
 from transformers import GenerationConfig
 
 from prism_infer import Policy, Preset, PrismError, Sampling
-from prism_infer.encoding import closing_length, encode_prompt, encode_text
-from prism_infer.lora import round_unbiased
-from prism_infer.onednn import prepacked
-from prism_infer.sampling import make_generator, sample
-from prism_infer.storage import save_preset
-from prism_infer.text import TextStream
+from prism_infer.engine.sampler import make_generator, sample
+from prism_infer.model.lora import round_unbiased
+from prism_infer.model.onednn import prepacked
+from prism_infer.policy.storage import save_preset
+from prism_infer.prompts.encoding import closing_length, encode_prompt, encode_text
+from prism_infer.prompts.text import TextStream
 from tiny import make_model, make_policy, make_tokenizer, save_model
 
 

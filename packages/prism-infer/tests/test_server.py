@@ -7,8 +7,8 @@ import openai
 import pytest
 
 from prism_infer import Preset
+from prism_infer.policy.storage import save_preset
 from prism_infer.serving.tool_calls import split_calls
-from prism_infer.storage import save_preset
 from servers import serve
 from tiny import TOOLS, make_policy, scripted_policy
 

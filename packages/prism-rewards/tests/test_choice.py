@@ -1,7 +1,7 @@
 import pytest
 
 from prism_rewards import choice_correctness, choice_format
-from prism_rewards.choice import extract_choice
+from prism_rewards.builtin.choice import extract_choice
 
 OPTIONS = ["the sun", "A rock", "water."]
 GOOD = "<reasoning>so</reasoning>\n<answer>B</answer>"

@@ -7,7 +7,7 @@ import pytest
 from prism_infer import Policy, PrismError
 from prism_train import distill
 from prism_train.cli import main
-from prism_train.run_folder import RunFolder
+from prism_train.run.folder import RunFolder
 from runs import DATA, train
 
 LOAD = """

@@ -10,7 +10,7 @@ import torch
 
 import runs
 from prism_infer import Policy, PrismError
-from prism_train.run_folder import RunFolder
+from prism_train.run.folder import RunFolder
 from tiny import save_model
 
 STRATEGIES = {"ddp": None, "zero1": 1, "zero2": 2, "zero3": 3}

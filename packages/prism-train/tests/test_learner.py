@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from prism_infer import PrismError
-from prism_train import head
-from prism_train.objectives import Frozen, Imitate, Reinforce
+from prism_train.learner import head
+from prism_train.learner.objectives import Frozen, Imitate, Reinforce
 from runs import fixed_rollouts, make_learner, start_policy, state, update_errors
 
 RULES = ["branch", "frontier"]

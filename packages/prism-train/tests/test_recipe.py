@@ -6,8 +6,8 @@ from datasets import Dataset
 from prism_infer import PrismError
 from prism_train import TrainConfig, load_table
 from prism_train.cli import main
-from prism_train.recipe import read_recipe
-from prism_train.run_folder import RunFolder
+from prism_train.run.folder import RunFolder
+from prism_train.settings.recipe import read_recipe
 
 RECIPE = """model: m
 dataset: d.jsonl

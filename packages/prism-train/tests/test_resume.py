@@ -11,9 +11,9 @@ import pytest
 from filelock import FileLock
 
 from prism_infer import Policy, Preset, PrismError
-from prism_infer.storage import read_config, save_preset
+from prism_infer.policy.storage import read_config, save_preset
 from prism_rewards import RewardError
-from prism_train.run_folder import RunFolder
+from prism_train.run.folder import RunFolder
 from runs import DATA, even, low, saved_tensors, train
 
 
@@ -70,7 +70,7 @@ def test_kill_9_at_twenty_moments(base_model, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 @pytest.mark.parametrize("phase", ["score", "update"])
 def test_a_signal_saves_a_checkpoint(base_model, tmp_path, monkeypatch, number, phase):
-    from prism_train.learner import Learner
+    from prism_train.learner.learner import Learner
 
     def signalling(trainer_state, **columns):
         if phase == "score" and trainer_state.global_step == 2:

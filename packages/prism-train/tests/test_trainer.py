@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from prism_infer import Policy, PrismError
 from prism_train import TrainConfig
-from prism_train.methods import Method
+from prism_train.algorithms.algorithm import Method
 from runs import DATA, even, low, saved_tensors, train, trainer
 from tiny import make_model, save_model
 

@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from prism_bench import gpu, machine
 from prism_bench.demo import run_demo
-from prism_bench.estimates import Estimate
 from prism_bench.evaluation import evaluate, load_any
 from prism_bench.harness import run as harness
 from prism_bench.harness.cells import load_rows
@@ -21,14 +20,15 @@ from prism_bench.harness.store import Store
 from prism_bench.harness.study import Study
 from prism_bench.speed import decode, train
 from prism_bench.speed.shapes import DEFAULT_MODEL, SHAPES
-from prism_bench.tables import Table
-from prism_bench.tuning.tune import tune
 from prism_infer import PrismError, Sampling
-from prism_infer.config import parse_weights
 from prism_infer.errors import short_errors
+from prism_infer.policy.config import parse_weights
 from prism_rewards import RewardError, load_reward
 from prism_rewards.references import parse_reward_flags
 from prism_train import load_table
+from prism_train.display.estimates import Estimate
+from prism_train.display.tables import Table
+from prism_train.jobs.tuning.tune import tune
 
 
 def _given(args: argparse.Namespace, *names: str) -> dict:

@@ -11,16 +11,16 @@ from typing import Any
 from datasets import Dataset
 from transformers.utils import cached_file
 
-from prism_bench.estimates import standard_error
 from prism_infer import Policy, Sampling
-from prism_infer.config import Weights
 from prism_infer.errors import blame
-from prism_infer.models import Location
-from prism_infer.storage import CONFIG, write_atomically
+from prism_infer.model.loading import Location
+from prism_infer.policy.config import Weights
+from prism_infer.policy.storage import CONFIG, write_atomically
 from prism_rewards import Reward
 from prism_rewards.references import import_reference
-from prism_train.prompts import Prompts, prompt_limit
-from prism_train.trial import try_policy
+from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.display.estimates import standard_error
+from prism_train.rollout.trial import try_policy
 
 
 def load_any(source: Location, **options: Any) -> Policy:

@@ -15,7 +15,7 @@ from prism_bench.speed.train import Sizes, against_trl
 from prism_core import mix, token_logprobs
 from prism_infer import Policy, Request, Sampling
 from prism_train import TrainConfig, Trainer
-from prism_train.run_folder import RunFolder
+from prism_train.run.folder import RunFolder
 
 PARTS = ("check", "decode", "train")
 

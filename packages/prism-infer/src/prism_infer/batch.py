@@ -11,10 +11,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from prism_infer.config import Weights
+from prism_infer.engine.request import Sampling
 from prism_infer.errors import PrismError, blame
-from prism_infer.policy import Policy, for_row
-from prism_infer.requests import Sampling
+from prism_infer.generation import Policy, for_row
+from prism_infer.policy.config import Weights
 
 _ADDED = ("completion", "finish_reason", "completion_tokens")
 

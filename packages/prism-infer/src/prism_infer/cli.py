@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prism_infer.batch import generate_file, read_lines
-from prism_infer.config import parse_weights
-from prism_infer.engine import DEFAULT_BATCH_SIZE
+from prism_infer.engine.engine import DEFAULT_BATCH_SIZE
+from prism_infer.engine.request import Sampling
 from prism_infer.errors import PrismError, short_errors
-from prism_infer.policy import Policy
-from prism_infer.requests import Sampling
+from prism_infer.generation import Policy
+from prism_infer.policy.config import parse_weights
+from prism_infer.policy.storage import locate, read_config
 from prism_infer.serving.limits import Limits
-from prism_infer.storage import locate, read_config
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,10 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from prism_rewards.choice import choice_correctness, choice_format
+from prism_rewards.builtin.choice import choice_correctness, choice_format
+from prism_rewards.builtin.tools import tool_correctness, tool_format, tool_length
 from prism_rewards.convention import Reward, RewardError, bounded
 from prism_rewards.model import RewardModel
-from prism_rewards.tools import tool_correctness, tool_format, tool_length
 from prism_rewards.verl import from_verl
 
 RewardSpec = Reward | str | Mapping[str, Any]

@@ -9,13 +9,13 @@ from pathlib import Path
 from jsonargparse import ArgumentParser
 from pydantic import ValidationError
 
-from prism_infer.config import parse_weights
 from prism_infer.errors import short_errors
+from prism_infer.policy.config import parse_weights
 from prism_rewards import RewardError
 from prism_rewards.references import parse_reward_flags
-from prism_train.config import TrainConfig
-from prism_train.distill import DEFAULTS, distill
-from prism_train.recipe import Data, parse_flags, read_recipe, take
+from prism_train.jobs.distill import DEFAULTS, distill
+from prism_train.settings.config import TrainConfig
+from prism_train.settings.recipe import Data, parse_flags, read_recipe, take
 
 _RL_ONLY = {
     *("method", "reward_weights", "update", "weight_concentration", "gamma", "negative_weighting", "shared_positive"),

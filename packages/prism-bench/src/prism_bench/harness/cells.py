@@ -14,12 +14,12 @@ from prism_bench.evaluation import evaluate, load_any
 from prism_bench.miniature.model import pretrain
 from prism_bench.speed.decode import measure_decoding
 from prism_infer import Sampling
-from prism_infer.storage import write_atomically
+from prism_infer.policy.storage import write_atomically
 from prism_rewards import load_reward
 from prism_train import TrainConfig, Trainer, load_table
-from prism_train.run_folder import RunFolder
-from prism_train.tables import hold_out
-from prism_train.warm_start import WarmStart
+from prism_train.data.tables import hold_out
+from prism_train.jobs.warm_start import WarmStart
+from prism_train.run.folder import RunFolder
 
 
 @dataclass(frozen=True, eq=False)

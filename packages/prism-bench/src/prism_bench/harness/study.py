@@ -11,7 +11,6 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from prism_bench.estimates import Estimate
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.profile import METHODS, EvalSet, Profile, Task, built_in
 from prism_bench.harness.store import Store
@@ -19,8 +18,9 @@ from prism_bench.miniature import tasks as miniatures
 from prism_infer import PrismError
 from prism_rewards.references import reference_to
 from prism_train import TrainConfig
-from prism_train.recipe import Recipe, read_recipe
-from prism_train.warm_start import warm_start_config
+from prism_train.display.estimates import Estimate
+from prism_train.jobs.warm_start import warm_start_config
+from prism_train.settings.recipe import Recipe, read_recipe
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from prism_bench import machine
 from prism_bench.speed.shapes import DEFAULT_MODEL, model_to_time, random_prompts
-from prism_bench.tables import Table
 from prism_core import mix
 from prism_infer import Policy, Request, Sampling
-from prism_infer.models import copy_model, folds, pick_device, pick_dtype
+from prism_infer.model.loading import copy_model, folds, pick_device, pick_dtype
+from prism_train.display.tables import Table
 
 PREFIX_LENGTH = 6
 STOCK, SINGLE = "transformers generate, one policy", "ours, one branch"

@@ -17,11 +17,11 @@ from datasets import Dataset
 
 from prism_bench import machine
 from prism_bench.speed.shapes import DEFAULT_MODEL, READABLE_IDS, model_to_time, random_prompts
-from prism_bench.tables import Table
 from prism_infer import PrismError
-from prism_infer.models import pick_device, pick_dtype
+from prism_infer.model.loading import pick_device, pick_dtype
 from prism_train import TrainConfig, Trainer
-from prism_train.run_folder import RunFolder
+from prism_train.display.tables import Table
+from prism_train.run.folder import RunFolder
 
 Timing = tuple[float, float, float]  # seconds a step, peak GB, mean completion length
 

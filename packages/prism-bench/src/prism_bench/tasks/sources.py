@@ -9,8 +9,8 @@ import datasets
 from datasets import Dataset
 
 from prism_infer.errors import PrismError, blame
-from prism_infer.models import Location
-from prism_train.tables import data_files, read_file
+from prism_infer.model.loading import Location
+from prism_train.data.tables import data_files, read_file
 
 Row = dict[str, Any]
 

@@ -8,9 +8,9 @@ from datasets import Dataset
 
 from prism_bench.tasks.bfcl_check import accepts, exactly
 from prism_bench.tasks.sources import Row, build, upstream_rows
-from prism_infer.models import Location
+from prism_infer.model.loading import Location
+from prism_rewards.builtin.tools import Call, parse_call
 from prism_rewards.convention import between
-from prism_rewards.tools import Call, parse_call
 
 _URL = "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13e/dataset/rlla_4k/{}.parquet"
 

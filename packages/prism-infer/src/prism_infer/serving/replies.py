@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-from prism_infer.requests import Request
+from prism_infer.engine.request import Request
 from prism_infer.serving.schemas import ChatBody, CompletionBody
 from prism_infer.serving.tool_calls import before_calls, split_calls
 from prism_infer.serving.worker import Progress

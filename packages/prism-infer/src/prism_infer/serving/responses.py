@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from prism_infer.requests import Request
+from prism_infer.engine.request import Request
 from prism_infer.serving.replies import Reply
 from prism_infer.serving.schemas import Body
 from prism_infer.serving.worker import Job, QueueFull, Worker

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, model_validator
 
-from prism_infer.requests import MAX_TOP_LOGPROBS
+from prism_infer.engine.request import MAX_TOP_LOGPROBS
 from prism_infer.serving.limits import MAX_CHOICES, MAX_STOP_CHARS, MAX_STOPS
 
 _HARMLESS = {"user", "store", "metadata", "service_tier", "prompt_cache_key", "safety_identifier"}

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from prism_infer.encoding import encode_prompt, encode_text
-from prism_infer.engine import Engine, check_length
+from prism_infer.engine.engine import Engine, check_length
+from prism_infer.engine.request import Request, Sampling
 from prism_infer.errors import PrismError
-from prism_infer.policy import Policy, for_row
-from prism_infer.requests import Request, Sampling
+from prism_infer.generation import Policy, for_row
+from prism_infer.prompts.encoding import encode_prompt, encode_text
 from prism_infer.serving.limits import MAX_CHOICES
 from prism_infer.serving.schemas import ChatBody, CompletionBody
 from prism_infer.serving.tool_calls import template_message

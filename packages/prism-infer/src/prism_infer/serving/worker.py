@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prism_infer.engine import Engine
-from prism_infer.requests import Completion, Request
+from prism_infer.engine.engine import Engine
+from prism_infer.engine.request import Completion, Request
 from prism_infer.serving.metrics import Metrics
 
 logger = logging.getLogger("prism")

@@ -1,0 +1,1 @@
+"""The one decoder: a scheduler, a cache, a runner and a sampler."""

@@ -1,0 +1,1 @@
+"""Loading Hugging Face models, and the forward passes that decoding and training share."""

@@ -1,0 +1,102 @@
+"""Finding, reading and writing policy folders."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.model.loading import Location
+from prism_infer.policy.config import FORMAT_VERSION, PolicyConfig, Preset
+
+CONFIG = "prism_config.json"
+PREFIXES = "prefixes.safetensors"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def locate(source: Location, *, revision: str | None = None) -> Path:
+    """The folder that holds the files of a policy folder, a run folder or a hub id."""
+    folder = Path(source).expanduser()
+    if not folder.exists():
+        with blame(f"{str(source)!r} is not a folder, and cannot be fetched as a hub id"):
+            patterns = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.py"]
+            folder = Path(
+                snapshot_download(
+                    str(source), revision=revision, allow_patterns=patterns, ignore_patterns="checkpoints/*"
+                )
+            )
+    if (folder / "run.json").is_file() and not (folder / "policy").is_dir():
+        raise PrismError(f"the run in {folder} has not saved a policy yet; train or resume it first")
+    return folder / "policy" if (folder / "policy").is_dir() and not (folder / CONFIG).exists() else folder
+
+
+def read_config(folder: Path) -> PolicyConfig:
+    if not (folder / CONFIG).is_file():
+        raise PrismError(f"{folder} has no {CONFIG}; give a run folder or a saved policy")
+    with blame(f"{folder / CONFIG} is damaged"):
+        fields = json.loads((folder / CONFIG).read_bytes())
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise PrismError(
+                f"{folder / CONFIG} has format_version {version!r}, and this release reads {FORMAT_VERSION}; "
+                "upgrade prism-infer if the policy is newer"
+            )
+        config = PolicyConfig.model_validate(fields)
+    # Without its chat template, say, a policy would load and answer differently.
+    for name in config.files:
+        if not (folder / name).is_file() or not (folder / name).stat().st_size:
+            raise PrismError(f"the policy in {folder} is damaged: {name} is missing or empty; copy the whole folder")
+    return config
+
+
+def write_config(folder: Path, config: PolicyConfig) -> None:
+    write_atomically(folder / CONFIG, config.model_dump_json(indent=2) + "\n")
+
+
+def write_policy(folder: Path, config: PolicyConfig, write_files: Callable[[Path], None]) -> None:
+    """Write everything beside the old files first, so that a failed save leaves them whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / CONFIG).exists() and any(
+        (folder / name).exists() for name in ("config.json", "adapter_config.json")
+    ):
+        raise PrismError(f"{folder} holds a model that is not a policy; choose another folder")
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+        staging = Path(name)
+        write_files(staging)
+        files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            (staging / file).replace(folder / file)
+    write_config(folder, config.model_copy(update={"files": tuple(files)}))
+    # transformers prefers these to whatever else is there, so an earlier save's must not remain.
+    for stale in {"adapter_config.json", "model.safetensors", "chat_template.jinja"} - set(files):
+        (folder / stale).unlink(missing_ok=True)
+
+
+def save_preset(source: Location, name: str, preset: Preset) -> None:
+    """Add or replace a named weighting in a saved policy."""
+    check_preset_target(source, name)
+    folder = locate(source)
+    config = read_config(folder)
+    config.coefficients(preset.weights, preset.gamma)
+    write_config(folder, config.model_copy(update={"presets": {**config.presets, name: preset}}))
+
+
+def check_preset_target(source: Location, name: str) -> None:
+    if not name or "=" in name:
+        raise PrismError(f"a preset's name must be non-empty and without '=', got {name!r}")
+    if not Path(source).expanduser().is_dir():
+        raise PrismError(f"presets are saved in a local policy folder, and {str(source)!r} is not one")

@@ -1,0 +1,89 @@
+"""A data set checked and encoded before training, and the order in which steps read it."""
+
+import hashlib
+import json
+import logging
+import random
+from array import array
+from typing import Any
+
+from datasets import Dataset
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from prism_infer.errors import PrismError
+from prism_infer.model.loading import context_length
+from prism_infer.prompts.encoding import encode_prompt
+
+logger = logging.getLogger("prism")
+
+
+def prompt_limit(model: PreTrainedConfig, new_tokens: int, most: int | None = None) -> int | None:
+    """The longest prompt that leaves room for `new_tokens` in the model's context, and is no longer than `most`."""
+    context = context_length(model)
+    if context is None:
+        return most
+    if new_tokens >= context:
+        raise PrismError(
+            f"replies of {new_tokens} tokens leave no room for a prompt in this model's {context}; ask for shorter ones"
+        )
+    return min(context - new_tokens, most or context)
+
+
+class Prompts:
+    """`numbers` are the usable rows, counted from 0 in the data set as it was given."""
+
+    def __init__(
+        self, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, *, max_length: int | None, drop_overlong: bool
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise PrismError(f"the data must be a datasets.Dataset (one split), got {type(dataset).__name__}")
+        if not len(dataset):
+            raise PrismError("the data set is empty")
+        if "prompt" not in dataset.column_names:
+            raise PrismError(f"the data set has no column 'prompt', only {dataset.column_names}; rename one")
+        self.dataset = dataset.with_format(None)
+        self._ids: dict[int, array[int]] = {}
+        overlong: dict[int, int] = {}
+        digest = hashlib.sha256()
+        for number, row in enumerate(self.dataset):
+            digest.update(json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__).encode())
+            if not row["prompt"] or (isinstance(row["prompt"], str) and row["prompt"].isspace()):
+                raise PrismError(f"row {number} (counting from 0) has an empty prompt; fill or remove it")
+            try:
+                ids = encode_prompt(tokenizer, row["prompt"])
+            except PrismError as error:
+                raise PrismError(f"row {number}: {error}") from None
+            if max_length is not None and len(ids) > max_length:
+                overlong[number] = len(ids)
+            else:
+                self._ids[number] = array("i", ids)
+        if overlong:
+            first = next(iter(overlong))
+            problem = (
+                f"{len(overlong)} of {len(dataset)} prompts are over the limit of {max_length} tokens "
+                f"(row {first} has {overlong[first]})"
+            )
+            if not drop_overlong or not self._ids:
+                raise PrismError(
+                    f"{problem}; raise max_prompt_length, lower max_completion_length, or set overlong_prompts: drop"
+                )
+            logger.warning("%s and were dropped", problem)
+        self.numbers = list(self._ids)
+        self.fingerprint = digest.hexdigest()[:16]
+        self._shuffled: tuple[tuple[int, int] | None, list[int]] = (None, [])
+
+    def ids(self, number: int) -> tuple[int, ...]:
+        return tuple(self._ids[number])
+
+    def row(self, number: int) -> dict[str, Any]:
+        return dict(self.dataset[number])
+
+    def for_step(self, step: int, count: int, seed: int) -> list[int]:
+        """A pure function of the step, so that a resumed run has no position to restore."""
+        chosen = []
+        for position in range((step - 1) * count, step * count):
+            epoch, index = divmod(position, len(self.numbers))
+            if self._shuffled[0] != (seed, epoch):
+                self._shuffled = (seed, epoch), random.Random(f"{seed}/{epoch}").sample(self.numbers, len(self.numbers))
+            chosen.append(self._shuffled[1][index])
+        return chosen

@@ -1,0 +1,1 @@
+"""Showing results: intervals, tables, plots and progress bars."""

@@ -1,0 +1,1 @@
+"""What users ask for: train, warm start, distil, evaluate and tune."""

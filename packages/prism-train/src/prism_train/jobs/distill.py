@@ -1,0 +1,158 @@
+"""On-policy distillation of the mixture at one weighting into an ordinary Hugging Face model."""
+
+import dataclasses
+import hashlib
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from prism_infer import Policy, PrismError
+from prism_infer.errors import blame
+from prism_infer.model.loading import Location
+from prism_infer.model.lora import ADAPTER_WEIGHTS
+from prism_infer.model.packing import Group
+from prism_infer.policy.config import Weights
+from prism_infer.policy.storage import PREFIXES, locate, read_config, write_atomically
+from prism_rewards import RewardSpec, load_reward
+from prism_train.data.tables import hold_out
+from prism_train.learner.learner import Learner
+from prism_train.learner.objectives import Frozen, Imitate, Objective
+from prism_train.rollout.rollouts import Rollouts
+from prism_train.rollout.sampling import as_groups, sample
+from prism_train.rollout.trial import try_policy
+from prism_train.run.loop import Loop
+from prism_train.run.metrics import completion_metrics
+from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+from prism_train.settings.config import TrainConfig
+
+DEFAULTS: dict[str, Any] = {
+    "max_steps": 24,
+    "prompts_per_step": 16,
+    "num_generations": 1,
+    "lr_scheduler_type": "linear",
+}
+LORA_LEARNING_RATE = 1e-3
+REPORT_PROMPTS = 128
+
+
+class Distiller(Loop):
+    """The student starts as the teacher's backbone, so it has only the offsets' effect to learn."""
+
+    kind = "distill"
+    slice_prompts = 4  # a lone reply is too few tokens for efficient matrix products
+
+    def __init__(
+        self, teacher: Path, weights: Weights, gamma: float | None, dataset: Dataset, config: TrainConfig
+    ) -> None:
+        self.teacher_config = read_config(teacher)
+        self.coefficients = self.teacher_config.coefficients(weights, gamma)
+        super().__init__(teacher, dataset, config)
+        self.identity["coefficients"] = self.coefficients
+        self.identity["teacher's offsets"] = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
+
+    def architecture(self) -> tuple[str, str | None]:
+        teacher = self.teacher_config
+        return (teacher.base_model, teacher.base_revision) if ADAPTER_WEIGHTS in teacher.files else (self.model, None)
+
+    def load(self, source: Location) -> Policy:
+        cluster, trust = self.cluster, self.config.trust_remote_code
+        return Policy.from_pretrained(source, dtype=cluster.dtype, device=cluster.device, trust_remote_code=trust)
+
+    def start(self) -> tuple[Policy, Objective]:
+        loaded = self.load(self.model)
+        teacher = Frozen(dataclasses.replace(loaded, model=self.frozen_copy(loaded.model)), self.config.temperature)
+        return Policy.from_model(loaded.model, self.tokenizer), Imitate(teacher, self.coefficients)
+
+    def collect(self, learner: Learner, step: int) -> Rollouts:
+        config = self.config
+        numbers = self.prompts.for_step(step, config.prompts_per_step, config.seed)
+        with self.timed("sample"):
+            groups = sample(self, learner, self.prompts, numbers, None, config.num_generations, purpose=step)
+        self.metrics |= completion_metrics([completion for group in groups for completion in group])
+        return Rollouts.unweighted(as_groups(self.prompts, numbers, groups, self.cluster.share(range(len(numbers)))))
+
+
+def distill(
+    policy: Location,
+    out: Location,
+    *,
+    weights: Weights = None,
+    gamma: float | None = None,
+    dataset: Dataset | None = None,
+    eval_dataset: Dataset | None = None,
+    rewards: Mapping[str, RewardSpec] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Write a plain model to `out`, and return a report of it beside its teacher on held-out prompts.
+
+    Prompts, rewards, temperature and lengths default to those of the policy's run. `settings` are `TrainConfig`'s.
+    The distillation's own run folder is `out/run`, and it resumes like any other.
+    """
+    out, run, teacher = Path(out).expanduser(), SavedRun(policy), locate(policy)
+    if out.exists() and any(path.name != "run" for path in out.iterdir()) and not (out / "run/run.json").exists():
+        raise PrismError(f"{out} is not empty; choose another folder")
+    if dataset is None:
+        dataset = run.prompts()
+        eval_dataset = run.prompts(EVAL_PROMPTS) if eval_dataset is None else eval_dataset
+    if dataset is None or len(dataset) < 2:
+        raise PrismError(f"distilling {policy} needs two or more prompts; give a dataset")
+    if eval_dataset is None:
+        dataset, eval_dataset = hold_out(dataset, min(REPORT_PROMPTS, max(1, len(dataset) // 10)))
+    settings = DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
+    if settings.get("lora_rank") != 0:
+        settings.setdefault("learning_rate", LORA_LEARNING_RATE)
+    loop = Distiller(teacher, weights, gamma, dataset, TrainConfig(output_dir=str(out / "run"), **settings))
+    held_out = loop.encode(eval_dataset)
+    rows = {number: held_out.row(number) for number in held_out.numbers[:REPORT_PROMPTS]}
+    scorers = {name: load_reward(spec) for name, spec in (run.rewards() if rewards is None else rewards).items()}
+    student = loop.train()
+
+    def finish() -> dict[str, Any]:
+        with blame(f"cannot write the model to {out}"):
+            for name in set(read_config(student).files) - {PREFIXES}:
+                (out / name).parent.mkdir(exist_ok=True)
+                Path(shutil.copyfile(student / name, out / ".copying")).replace(out / name)
+        report = _compare(loop, student, rows, scorers, weights, gamma)
+        write_atomically(out / "distill_report.json", json.dumps(report, indent=2) + "\n")
+        return report
+
+    return loop.cluster.on_main(finish)
+
+
+def _compare(
+    loop: Distiller,
+    student_folder: Path,
+    rows: Mapping[int, Mapping[str, Any]],
+    rewards: Mapping[str, Any],
+    weights: Weights,
+    gamma: float | None,
+) -> dict[str, Any]:
+    config, teacher, student = loop.config, loop.load(loop.model), loop.load(student_folder)
+    sampling = dataclasses.replace(config.sampling, seed=config.seed)
+    options: dict[str, Any] = {"timeout_s": config.reward_timeout_s, "max_batch_size": config.max_batch_size}
+    trials = {
+        "teacher": try_policy(teacher, rows, rewards, sampling, weights=weights, gamma=gamma, **options),
+        "student": try_policy(student, rows, rewards, sampling, **options),
+    }
+    groups = [Group(trial.prompt_ids, [trial.completion.token_ids]) for trial in trials["student"]]
+    objective, frozen = (
+        Imitate(Frozen(teacher, config.temperature), loop.coefficients),
+        Frozen(student, config.temperature),
+    )
+    batches = Rollouts.unweighted(groups).split(len(groups), 1, loop.cluster.device)
+    with torch.no_grad():
+        total = sum(objective(batch, frozen.features(batch)[None], frozen.head)["loss"].item() for batch in batches)
+    report: dict[str, Any] = {"prompts": len(rows), "kl_per_token": total / sum(len(batch.tokens) for batch in batches)}
+    for name, results in trials.items():
+        scored = {reward: [t.rewards[reward] for t in results if t.rewards[reward] is not None] for reward in rewards}
+        report[name] = {
+            "rewards": {reward: fmean(values) if values else None for reward, values in scored.items()},  # type: ignore[arg-type]
+            "mean_length": fmean(len(trial.completion.token_ids) for trial in results),
+        }
+    return report

@@ -1,0 +1,150 @@
+"""`prism-bench tune`: search, confirm, draw the front, and save a preset."""
+
+import dataclasses
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from itertools import combinations, count
+from pathlib import Path
+from typing import Any
+
+import moocore
+import numpy as np
+from datasets import Dataset
+
+from prism_infer import Policy, Preset, PrismError, Sampling
+from prism_infer.engine.request import derive_seed
+from prism_infer.model.loading import Location
+from prism_infer.policy.storage import check_preset_target, locate, read_config, save_preset
+from prism_rewards import Reward, RewardSpec, load_reward
+from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.display.plots import COLOURS, panels
+from prism_train.jobs.tuning.goal import Goal
+from prism_train.jobs.tuning.search import MIN_BUDGET, Outcome, Roll, make_candidates, search
+from prism_train.rollout.trial import try_policy
+from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+
+
+def roller(
+    policy: Policy,
+    rows: Sequence[Mapping[str, Any]],
+    rewards: Mapping[str, Reward],
+    sampling: Sampling,
+    progress: bool = False,
+) -> Roll:
+    calls = count()
+
+    def roll(pairs: Sequence[tuple[int, Preset]]) -> np.ndarray:
+        trials = try_policy(
+            policy,
+            [(number, rows[number]) for number, _ in pairs],
+            rewards,
+            dataclasses.replace(sampling, seed=derive_seed(sampling.seed, next(calls))),
+            weights=[preset.weights for _, preset in pairs],
+            gamma=[preset.gamma for _, preset in pairs],
+            progress=progress,
+        )
+        return np.array([list(trial.rewards.values()) for trial in trials], dtype=float)
+
+    return roll
+
+
+def tune(
+    policy: Location,
+    *,
+    maximize: str | None = None,
+    require: Sequence[str] = (),
+    name: str | None = "tuned",
+    budget: int = 512,
+    dataset: Dataset | None = None,
+    rewards: Mapping[str, RewardSpec] | None = None,
+    temperature: float | None = None,
+    max_new_tokens: int | None = None,
+    seed: int = 0,
+    plot: Path | None = None,
+    progress: bool = False,
+    **load_options: Any,
+) -> Outcome:
+    """Find the weights and γ that best meet a goal, and save them as the preset `name` if they are confirmed.
+
+    By default the mean reward is maximised, with the run's prompts, rewards, temperature and length.
+    """
+    run, config = SavedRun(policy), read_config(locate(policy))
+    if not config.rewards:
+        raise PrismError(f"{policy} has one positive branch, so there are no weights to tune")
+    if name is not None:
+        check_preset_target(policy, name)
+    if budget < MIN_BUDGET:
+        raise PrismError(f"budget must be at least {MIN_BUDGET} rollouts, got {budget}")
+    specs = run.rewards() if rewards is None else rewards
+    table, held_out = (run.prompts(), run.prompts(EVAL_PROMPTS)) if dataset is None else (dataset, None)
+    if not specs or table is None:
+        raise PrismError(f"{policy} is not in a run folder; give --dataset and each --reward name=file.py:function")
+    goal = Goal(list(specs), maximize, require)
+    trained = run.settings("temperature", "max_completion_length")
+    sampling = Sampling(
+        temperature=trained.get("temperature", 1.0) if temperature is None else temperature,
+        max_new_tokens=max_new_tokens or trained.get("max_completion_length", Sampling.max_new_tokens),
+        seed=seed,
+    )
+    scorers = {reward: load_reward(spec) for reward, spec in specs.items()}
+    loaded = Policy.from_pretrained(policy, **load_options)
+    longest = prompt_limit(loaded.model.config, sampling.max_new_tokens)
+    tables = [
+        Prompts(part, loaded.tokenizer, max_length=longest, drop_overlong=False).dataset
+        for part in (table, held_out)
+        if part is not None
+    ]
+    rows = [row for part in tables for row in part]
+    searched, fresh = _split([repr(row["prompt"]) for row in rows], len(table), budget // 4, seed)
+
+    outcome = search(
+        make_candidates(config), goal, roller(loaded, rows, scorers, sampling, progress), searched, fresh, budget, seed
+    )
+    if outcome.meets_goal and name is not None:
+        if name in config.presets:
+            logging.getLogger("prism").warning("Replacing the preset %r, which was %s", name, config.presets[name])
+        save_preset(policy, name, outcome.preset)
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        _draw_front(goal, outcome).savefig(plot)
+    return outcome
+
+
+def _split(prompts: Sequence[str], held_out_from: int, most: int, seed: int) -> tuple[list[int], list[int]]:
+    """Rows to search on and rows to confirm on, with no prompt in both. Held-out rows are the first to confirm."""
+    order = sorted(random.Random(seed).sample(range(len(prompts)), len(prompts)), key=lambda row: row < held_out_from)
+    distinct = list(dict.fromkeys(prompts[row] for row in order))
+    if len(distinct) < 4:
+        raise PrismError(f"tuning needs at least 4 different prompts, to confirm on fresh ones; got {len(distinct)}")
+    kept_back = set(distinct[: min(most, len(distinct) // 2)])
+    fresh = {prompts[row]: row for row in order if prompts[row] in kept_back}
+    return [row for row in order if prompts[row] not in kept_back], list(fresh.values())
+
+
+def _draw_front(goal: Goal, outcome: Outcome) -> Any:
+    pairs = list(combinations(range(len(goal.names)), 2)) or [(0, 0)]
+    figure, axes = panels(len(pairs), width=5.2)
+    confirmed = list(outcome.confirmed.values())
+    for axis, (across, up) in zip(axes, pairs, strict=True):
+        points = outcome.estimated[:, [across, up]]
+        front = points[moocore.is_nondominated(points, maximise=True)]
+        axis.scatter(points[:, 0], points[:, 1], s=8, color="#bbbbbb", label="weightings, as estimated")
+        axis.plot(*front[front[:, 0].argsort()].T, marker="o", markersize=3, label="Pareto front")
+        x, y = confirmed[across], confirmed[up]
+        axis.errorbar(
+            x.mean,
+            y.mean,
+            y.half_width,
+            x.half_width,
+            "*",
+            color=COLOURS[5],
+            markersize=12,
+            label="choice, on fresh prompts",
+        )
+        for need in goal.requirements:
+            if need.index in (across, up):
+                (axis.axvline if need.index == across else axis.axhline)(need.bound, color="black", linestyle=":")
+        axis.set(xlabel=goal.names[across], ylabel=goal.names[up])
+    axes[0].legend(frameon=False, fontsize="small")
+    return figure

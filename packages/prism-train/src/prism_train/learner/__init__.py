@@ -1,0 +1,1 @@
+"""From rollouts to new weights: losses, the gradient's routing, DDP and ZeRO."""

@@ -1,0 +1,90 @@
+"""Making a model trainable, and reading a plain copy of it back out."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora import LoraLayer
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.model.loading import copy_model
+from prism_infer.model.lora import Adapter, merged_weight, round_unbiased
+from prism_train.learner.backends import trainable
+from prism_train.settings.config import TrainConfig
+
+Gathered = Callable[[Iterable[Tensor]], AbstractContextManager[Any]]
+
+
+class Backbone:
+    """The model stays in eval mode throughout, which turns off every kind of dropout."""
+
+    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device) -> None:
+        self.model, self._dtype = model, model.dtype
+        self._plain = copy_model(model, lambda data: data.new_empty(0)).to(device)
+        self._pairs = list(zip(self._plain.parameters(), model.parameters(), strict=True))
+        self._peft = self._add_lora(config) if config.lora_rank else None
+        if not config.lora_rank:
+            for parameter in model.parameters():
+                parameter.data = parameter.data.float()
+            model.requires_grad_(True)
+        self._lora = {id(m.get_base_layer().weight): m for m in model.modules() if isinstance(m, LoraLayer)}
+        for layer in self._lora.values():
+            layer.cast_input_dtype_enabled = False  # autocast would only cast it back
+        if config.gradient_checkpointing:
+            for layer in model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        model.eval()
+
+    def _add_lora(self, config: TrainConfig) -> Any:
+        lora = LoraConfig(
+            r=config.lora_rank,
+            lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+            target_modules=config.lora_target_modules or "all-linear",
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.model.modules()),
+            task_type="CAUSAL_LM",
+        )
+        with blame("cannot add LoRA; check lora_target_modules"), torch.random.fork_rng(devices=[]):
+            torch.manual_seed(config.seed % 2**63)
+            adapted = get_peft_model(self.model, lora)
+        ends = (self.model.get_input_embeddings(), self.model.get_output_embeddings())
+        if any(isinstance(module, LoraLayer) for module in ends):
+            raise PrismError(
+                "lora_target_modules cannot include the embeddings or the head; use lora_rank: 0 for those"
+            )
+        return adapted
+
+    @contextmanager
+    def plain(self, gathered: Gathered) -> Iterator[PreTrainedModel]:
+        """The current weights as an ordinary model, whole on this rank, with LoRA merged.
+
+        Decoding it makes no collective call, so ranks may finish at different times. It shares memory with the
+        trained model wherever the two are equal, and lets go of the rest on exit.
+        """
+        for target, source in self._pairs:
+            layer = self._lora.get(id(source))
+            with gathered(layer.parameters() if layer else [source]):
+                data = merged_weight(layer, self._dtype) if layer else round_unbiased(source.data, self._dtype)
+                target.data = data.clone() if hasattr(source, "ds_id") and not layer else data
+        try:
+            yield self._plain
+        finally:
+            for target, _ in self._pairs:
+                target.data = target.data.new_empty(0)
+
+    def adapter(self, gathered: Gathered) -> Adapter | None:
+        if self._peft is None:
+            return None
+        parameters = trainable(self._peft)
+        with gathered(parameters.values()):
+            state = {name: p.detach().to("cpu", torch.float32, copy=True) for name, p in parameters.items()}
+        tensors = get_peft_model_state_dict(self._peft, state_dict=state, save_embedding_layers=False)
+        return Adapter(self._peft.peft_config["default"], tensors)

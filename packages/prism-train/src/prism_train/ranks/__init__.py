@@ -1,0 +1,1 @@
+"""The processes of a run: what they share, and how they stop together."""

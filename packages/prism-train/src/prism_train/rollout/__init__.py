@@ -1,0 +1,1 @@
+"""Sampling and scoring, and the data that they hand on."""

@@ -1,0 +1,57 @@
+"""Sampling a finished policy on some rows and scoring the replies, for evaluation, tuning and reports."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prism_infer import Completion, Policy, Sampling
+from prism_infer.engine.engine import DEFAULT_BATCH_SIZE
+from prism_infer.policy.config import Weights
+from prism_rewards import Reward, score
+from prism_rewards.scoring import DEFAULT_TIMEOUT_S
+from prism_train.run.metrics import progress_bar
+
+SCORE_BATCH = 256
+
+Row = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    rewards: dict[str, float | None]
+
+
+def try_policy(
+    policy: Policy,
+    rows: Mapping[int, Row] | Sequence[tuple[int, Row]],
+    rewards: Mapping[str, Reward],
+    sampling: Sampling,
+    *,
+    weights: Weights | Sequence[Weights] = None,
+    gamma: float | Sequence[float | None] | None = None,
+    max_batch_size: int = DEFAULT_BATCH_SIZE,
+    timeout_s: float = DEFAULT_TIMEOUT_S,
+    progress: bool = False,
+) -> list[Trial]:
+    """One reply per row. Rows come with their numbers in the data set, which errors cite."""
+    items = list(rows.items() if isinstance(rows, Mapping) else rows)
+    requests = policy.requests([row["prompt"] for _, row in items], sampling, weights=weights, gamma=gamma)
+    with progress_bar(show=progress) as bar:
+        task, completions = bar.add_task("generate", total=len(requests), status=""), []
+        for completion in policy.engine_for(requests, max_batch_size=max_batch_size).in_order(requests):
+            completions.append(completion)
+            bar.advance(task)
+    trials = []
+    for start in range(0, len(items), SCORE_BATCH):
+        part = slice(start, start + SCORE_BATCH)
+        numbers, data = zip(*items[part], strict=True)
+        texts, ids = [c.text for c in completions[part]], [c.token_ids for c in completions[part]]
+        scores = score(rewards, data, texts, ids, row_numbers=numbers, timeout_s=timeout_s)
+        trials += [
+            Trial(number, requests[start + i].prompt_ids, completions[start + i], scores.of(i))
+            for i, number in enumerate(numbers)
+        ]
+    return trials

@@ -1,0 +1,1 @@
+"""What every kind of training shares: the loop, its folder, its identity and its metrics."""

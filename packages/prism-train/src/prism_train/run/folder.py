@@ -1,0 +1,149 @@
+"""The files of a run, written so that a crash at any moment leaves one that can be resumed."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.model.loading import Location
+from prism_infer.policy.storage import CONFIG, read_config, write_atomically, write_config
+from prism_train.settings.config import FREE_SETTINGS
+
+FORMAT_VERSION = 1
+LOGS = ("metrics.jsonl", "completions.jsonl")
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class RunFolder:
+    """Only the main rank calls the methods that write."""
+
+    def __init__(self, path: Location) -> None:
+        self.path = Path(path).expanduser()
+        self.policy = self.path / "policy"
+        self.partial = self.path / "checkpoints" / ".partial"
+        self._trash = self.path / ".trash"
+        self._lock = FileLock(self.path / ".lock")
+
+    def record(self) -> dict[str, Any]:
+        """`run.json`: the resolved config, and what the run was started with."""
+        if not (self.path / "run.json").is_file():
+            raise PrismError(f"{self.path} is not a run folder: it has no run.json")
+        with blame(f"{self.path / 'run.json'} is damaged"):
+            record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
+            if record["format_version"] != FORMAT_VERSION:
+                raise PrismError(f"the run in {self.path} has format {record['format_version']}; upgrade prism-train")
+        return record
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.path / LOGS[0]).read_bytes().splitlines()]
+
+    def checkpoint(self, step: int) -> Path:
+        return self.partial.with_name(f"step-{step:06d}")
+
+    def saved_steps(self) -> list[int]:
+        names = (path.name.removeprefix("step-") for path in self.partial.parent.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdigit())
+
+    def open(self, config: Mapping[str, Any], identity: Mapping[str, Any], rewards: Mapping[str, Any]) -> int:
+        """Lock the folder, refuse another run's, and wind it back to its last checkpoint, whose step is returned."""
+        with blame(f"cannot write to {self.path}"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire(timeout=0)
+            except Timeout:
+                raise PrismError(f"another process is training in {self.path}; stop it or change output_dir") from None
+        record = {"format_version": FORMAT_VERSION, "identity": identity, "rewards": rewards, "config": config}
+        text = json.dumps(record, indent=2, default=str)
+        step = max(self.saved_steps(), default=0)
+        if any((self.path / name).exists() for name in ("policy", *LOGS)) or step:
+            self._check_same_run(json.loads(text), step)
+        write_atomically(self.path / "run.json", text + "\n")
+        for name in LOGS:
+            self._truncate(self.path / name, step)
+        if step:
+            self._publish(step)
+        return step
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _check_same_run(self, new: Mapping[str, Any], step: int) -> None:
+        old = self.record()
+        differences = [
+            f"{name} was {value!r} and is now {new[part].get(name)!r}"
+            for part in ("identity", "config")
+            for name, value in old[part].items()
+            if name not in FREE_SETTINGS and value != new[part].get(name)
+        ]
+        if differences:
+            raise PrismError(f"{self.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
+        if self.policy.exists() and not step:
+            raise PrismError(f"{self.path} has a policy but no checkpoint to resume from; choose another output_dir")
+        if step > new["config"]["max_steps"]:
+            raise PrismError(f"the run in {self.path} is at step {step}, past max_steps={new['config']['max_steps']}")
+
+    @staticmethod
+    def _truncate(log: Path, step: int) -> None:
+        if log.exists():
+            with blame(f"{log} is damaged"), log.open("r+b") as file:
+                kept = 0
+                for line in file:
+                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                        break
+                    kept += len(line)
+                file.truncate(kept)
+
+    def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
+        with blame(f"cannot write {self.path / name}"), (self.path / name).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
+
+    def begin_checkpoint(self) -> None:
+        self.discard(self.partial)
+        self.partial.mkdir(parents=True)
+
+    def commit_checkpoint(self, step: int, keep: int) -> None:
+        """One rename makes the checkpoint count, after all that it relies on is on disk."""
+        _sync(*self.partial.rglob("*"), self.partial, *self.path.glob("*.jsonl"))
+        self.partial.rename(self.checkpoint(step))
+        _sync(self.partial.parent)
+        self._publish(step)
+        for old in self.saved_steps()[:-keep]:
+            self.discard(self.checkpoint(old))
+
+    def _publish(self, step: int) -> None:
+        """Make `policy/` a copy of a checkpoint's policy. Presets saved in it are carried over."""
+        fresh, previous = self.path / ".policy", self.path / ".policy-previous"
+        if previous.exists() and not self.policy.exists():
+            previous.rename(self.policy)
+        if (self.policy / ".step").exists() and (self.policy / ".step").read_text() == str(step):
+            return
+        for leftover in (fresh, previous):
+            self.discard(leftover)
+        shutil.copytree(self.checkpoint(step) / "policy", fresh)
+        (fresh / ".step").write_text(str(step))
+        if (self.policy / CONFIG).exists():
+            write_config(fresh, read_config(fresh).model_copy(update={"presets": read_config(self.policy).presets}))
+        _sync(*fresh.rglob("*"), fresh)
+        if self.policy.exists():
+            self.policy.rename(previous)
+        fresh.rename(self.policy)
+        self.discard(previous)
+
+    def discard(self, folder: Path) -> None:
+        """Rename first, so that a half-deleted folder never looks like a whole one."""
+        shutil.rmtree(self._trash, ignore_errors=True)
+        if folder.exists():
+            shutil.rmtree(folder.rename(self._trash))
