@@ -2,8 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import prism_core as core
 from strategies import reward_tensors
@@ -15,7 +14,6 @@ MODES = {
     "product": core.product_advantages,
     "gdpo": core.gdpo_advantages,
     "pooled": lambda r: core.pooled_advantages(r, None, core.group_variance(r).sum().expand(r.shape[2])),
-    "frontier": lambda r: core.frontier_advantages(core.group_advantages(r), [1 / r.shape[2]] * r.shape[2]),
     **{
         name: lambda r, name=name: core.negative_advantages(core.group_advantages(r), name, mask=~r.isnan())
         for name in ("soft_conjunction", "max", "mean", "logavgexp")
@@ -38,7 +36,6 @@ def test_literal_values():
     assert values(core.sum_advantages(group([1, 0, 0], [0, 1, 0]), [1, 2])) == [0, 1, -1]
     assert values(core.product_advantages(group([1, 0.5, 1], [1, 1, 0]))) == [1, 0, -1]
     assert values(core.gdpo_advantages(group([100, 0, 0], [0, 1, 0]))) == [0.577, 0.577, -1.155]
-    assert values(core.frontier_advantages(group([1, -1], [-1, 1]), [[0.75, 0.25]])) == [1.0, -1.0]
 
 
 def test_a_pooled_scale_keeps_the_optimum_between_opposed_rewards():
@@ -47,7 +44,7 @@ def test_a_pooled_scale_keeps_the_optimum_between_opposed_rewards():
         return advantage(torch.stack([near, 1 - near**2], -1)[None], [0.55, 0.45])[0, 1].sign().item()
 
     def per_group(rewards, weights):
-        return core.frontier_advantages(core.group_advantages(rewards), weights)
+        return core.group_advantages(rewards) @ torch.tensor(weights)
 
     assert [pull(x, per_group) for x in (0.2, 0.9)] == [1, 1]
     assert [pull(x, lambda r, w: core.pooled_advantages(r, w, torch.ones(2))) for x in (0.2, 0.9)] == [1, -1]

@@ -2,8 +2,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from prism_core import branch_loss, clipped_loss, kl_divergence, kl_estimate, token_logprobs
 from strategies import tensors
@@ -16,6 +15,16 @@ from strategies import tensors
 def test_clip_and_cap(ratio, advantage, loss, slope):
     logprobs = torch.tensor([[math.log(ratio)]], requires_grad=True)
     value = clipped_loss(logprobs, torch.zeros(1, 1), torch.tensor([advantage]))
+    value.sum().backward()
+    assert (value.item(), logprobs.grad.item()) == pytest.approx((loss, slope))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "slope"), [(1.25, 1, -1.25, -1.25), (1.5, 1, -1.28, 0), (0.75, -1, 0.8, 0)]
+)
+def test_epsilon_high_moves_only_the_upper_clip(ratio, advantage, loss, slope):
+    logprobs = torch.tensor([[math.log(ratio)]], requires_grad=True)
+    value = clipped_loss(logprobs, torch.zeros(1, 1), torch.tensor([advantage]), epsilon_high=0.28)
     value.sum().backward()
     assert (value.item(), logprobs.grad.item()) == pytest.approx((loss, slope))
 

@@ -1,7 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from prism_core import compose_logits, mixture_alpha, sample_weights
 from strategies import tensors
@@ -50,7 +49,7 @@ def test_bfloat16_is_mixed_in_float32():
 
 
 def test_the_papers_weights_are_a_fixed_point():
-    assert mixture_alpha(torch.tensor([0.55, 0.25, 0.25])).tolist() == pytest.approx([0.55, 0.25, 0.25])
+    assert mixture_alpha(torch.tensor([0.55, 0.25, 0.25]), 0.05).tolist() == pytest.approx([0.55, 0.25, 0.25])
 
 
 def test_sampled_weights_are_seeded_dirichlet_draws():

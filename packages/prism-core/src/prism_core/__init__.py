@@ -1,7 +1,6 @@
 """The maths of PRISM. Axes: B prompts, G completions, N rewards, K branches, T tokens, V vocabulary."""
 
 from prism_core.advantages import (
-    frontier_advantages,
     gdpo_advantages,
     group_advantages,
     group_variance,
@@ -11,22 +10,19 @@ from prism_core.advantages import (
 )
 from prism_core.failure import NegativeWeighting, failure_scores, negative_advantages
 from prism_core.losses import branch_loss, clipped_loss, kl_divergence, kl_estimate, token_logprobs
-from prism_core.mixture import DEFAULT_GAMMA, compose_logits, mix, mixture_alpha, sample_weights
+from prism_core.mixture import compose_logits, mixture_alpha, sample_weights
 
 __all__ = [
-    "DEFAULT_GAMMA",
     "NegativeWeighting",
     "branch_loss",
     "clipped_loss",
     "compose_logits",
     "failure_scores",
-    "frontier_advantages",
     "gdpo_advantages",
     "group_advantages",
     "group_variance",
     "kl_divergence",
     "kl_estimate",
-    "mix",
     "mixture_alpha",
     "negative_advantages",
     "pooled_advantages",

@@ -85,15 +85,6 @@ def gdpo_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
     return standardize(scored.flatten(), 0).view_as(summed)
 
 
-def frontier_advantages(advantages: Tensor, weights: Weights) -> Tensor:
-    """N·Σₖ wₖAₖ, the mixture's advantage at a prompt's own weights (ours). [B,G,N] -> [B,G].
-
-    `weights` is [N] or [B,N] and sums to 1 over rewards.
-    """
-    check_groups("advantages", advantages)
-    return advantages.shape[-1] * _weighted_sum(widen(advantages), weights)
-
-
 def group_variance(rewards: Tensor) -> Tensor:
     """Each reward's variance within groups, averaged over the groups that have two scores; else 0. [B,G,N] -> [N]."""
     check_groups("rewards", rewards)
@@ -104,9 +95,8 @@ def group_variance(rewards: Tensor) -> Tensor:
 def pooled_advantages(rewards: Tensor, weights: Weights, variance: Tensor) -> Tensor:
     """z(Σₖ wₖ·rₖ/σₖ), with each σₖ² pooled over many groups (ours). [B,G,N] -> [B,G].
 
-    Standardised group by group, as in `frontier_advantages`, two opposed rewards cancel exactly, so the larger weight
-    wins outright and the policy runs to an end of the trade-off. A common scale keeps their curvature, and with it an
-    optimum in between.
+    Standardised group by group, two opposed rewards cancel exactly, so the larger weight wins outright and the policy
+    runs to an end of the trade-off. A common scale keeps their curvature, and with it an optimum in between.
 
     Args:
         weights: [N] or [B,N].

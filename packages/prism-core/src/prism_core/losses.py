@@ -64,9 +64,8 @@ def branch_loss(
     """
     check_shape("mixture_logprobs", mixture_logprobs, logprobs.shape[1:])
     old = mixture_logprobs.expand_as(logprobs)
-    return clipped_loss(logprobs, old, advantages, epsilon=epsilon, epsilon_high=epsilon_high, max_ratio=max_ratio).sum(
-        0
-    )
+    losses = clipped_loss(logprobs, old, advantages, epsilon=epsilon, epsilon_high=epsilon_high, max_ratio=max_ratio)
+    return losses.sum(0)
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:

@@ -7,17 +7,15 @@ from torch import Tensor
 
 from prism_core.tensors import check_shape, widen
 
-DEFAULT_GAMMA = 0.05
 
-
-def mix(branches: Tensor, coefficients: Tensor) -> Tensor:
+def _weighted_sum(branches: Tensor, coefficients: Tensor, name: str) -> Tensor:
     """Σₖ cₖ·xₖ over logits or hidden states, in at least float32.
 
     Args:
         branches: [K,...,V].
         coefficients: [K], or [K,B,...] with any leading axes of `branches`, for weights per row.
     """
-    check_shape("coefficients", coefficients, *[branches.shape[:rank] for rank in range(1, branches.ndim)])
+    check_shape(name, coefficients, *[branches.shape[:rank] for rank in range(1, branches.ndim)])
     branches = widen(branches)
     trailing = (1,) * (branches.ndim - coefficients.ndim)
     return (branches * coefficients.to(branches).reshape(*coefficients.shape, *trailing)).sum(0)
@@ -28,7 +26,8 @@ def compose_logits(
 ) -> Tensor:
     """z* = Σₖ αₖ·z⁺ₖ − γ·z⁻ (the paper's), in at least float32. Nothing is rescaled: see `mixture_alpha`.
 
-    Apply token masks afterwards, since −γ turns −inf into +inf.
+    Apply token masks afterwards, since −γ turns −inf into +inf. Where Σα − γ = 1 and the head is affine, composing
+    the last hidden states and projecting once gives the same logits.
 
     Args:
         positive: [N,...,V].
@@ -37,15 +36,15 @@ def compose_logits(
         gamma: a number, or [B,...] per row.
     """
     positive = widen(positive)
-    composed = mix(positive, torch.as_tensor(alpha, dtype=positive.dtype, device=positive.device))
+    composed = _weighted_sum(positive, torch.as_tensor(alpha, dtype=positive.dtype, device=positive.device), "alpha")
     if negative is None:
         return composed
     check_shape("negative", negative, positive.shape[1:])
     gamma = torch.as_tensor(gamma, dtype=positive.dtype, device=positive.device)
-    return composed - mix(negative[None], gamma[None])
+    return composed - _weighted_sum(negative[None], gamma[None], "gamma")
 
 
-def mixture_alpha(weights: Tensor, gamma: float = DEFAULT_GAMMA) -> Tensor:
+def mixture_alpha(weights: Tensor, gamma: float) -> Tensor:
     """α = (1 + γ)·w / Σw along the last axis (ours), so that Σα − γ = 1; any other sum acts as a temperature."""
     weights = widen(weights)
     return (1 + gamma) * weights / weights.sum(-1, keepdim=True)
