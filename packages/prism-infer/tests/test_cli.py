@@ -19,6 +19,20 @@ def test_one_prompt(generate, capsys):
     assert capsys.readouterr().out == make_policy().generate(["hi"], {"a": 7, "b": 3}, max_new_tokens=6)[0].text + "\n"
 
 
+@pytest.mark.parametrize("prompt", ["null", "007", "a: [b", "--not-a flag", "--in a word", "{}"])
+def test_a_prompt_stays_text(generate, capsys, prompt):
+    generate("--top-k", 0, "--top_p=1", prompt)
+    assert capsys.readouterr().out == make_policy().generate([prompt], max_new_tokens=6)[0].text + "\n"
+
+
+def test_help_does_not_show_the_api_key(monkeypatch, capsys):
+    monkeypatch.setenv("PRISM_API_KEY", "hunter2")
+    with pytest.raises(SystemExit):
+        main(["serve", "--help"])
+    printed = capsys.readouterr().out
+    assert "PRISM_API_KEY" in printed and "hunter2" not in printed
+
+
 @pytest.mark.parametrize(
     ("weights", "message"), [("a=1", "leave out 'b'"), ("a=x,b=1", "cannot read"), ("a=1,a=2", "twice")]
 )

@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from prism_core import mix, token_logprobs
+from prism_core import token_logprobs
 from prism_infer import Engine, Policy, PrismError, Request, Sampling
-from prism_infer.model.loading import folds, project
-from prism_infer.model.packing import Group, Packing, packed_forward
+from prism_infer.model.features import folds, project
+from prism_infer.model.packed_forward import packed_forward
+from prism_infer.model.packing import Group, pack
 from prism_infer.model.rows import rows_forward
 from tiny import ARCHITECTURES, branch_logits, make_model, make_policy, make_tokenizer
 
@@ -45,7 +46,9 @@ def test_decoder_equals_each_branch_alone(kind, batch):
     for request, out in zip(requests, policy.decode(requests, max_batch_size=batch), strict=True):
         logits = branch_logits(model, policy.scaled_offsets, request.prompt_ids, out.token_ids)
         tokens, temperature = torch.tensor(out.token_ids), request.sampling.temperature
-        expected = token_logprobs(mix(logits, torch.tensor(request.coefficients)), tokens, temperature=temperature)
+        expected = token_logprobs(
+            torch.einsum("k,ktv->tv", torch.tensor(request.coefficients), logits), tokens, temperature=temperature
+        )
         assert out.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
         assert list(out.branch_logprobs[0]) == [["a", "b", "negative"][lane] for lane in request.lanes]
         for lane, name in zip(request.lanes, out.branch_logprobs[0], strict=True):
@@ -61,7 +64,7 @@ def test_training_pass_equals_each_branch_alone(kind):
         [branch_logits(model, policy.scaled_offsets, g.prompt_ids, ids) for g in groups for ids in g.completions], 1
     )
     if folds(policy.model):
-        packing = Packing(groups, policy.config.prefix_length, torch.device("cpu"))
+        packing = pack(groups, policy.config.prefix_length, torch.device("cpu"))
         first, stems = packed_forward(policy.model, packing, policy.scaled_offsets[:2], keep=packing.stem_count)
         last, _ = packed_forward(policy.model, packing, policy.scaled_offsets[2:], stems=stems)
         features = torch.cat([first, last])
@@ -100,6 +103,24 @@ def test_late_arrivals_and_cancellation_change_no_other_request(kind):
     assert (completions[0].finish_reason, len(completions[0].token_ids)) == ("cancelled", 2)
     assert (completions[-1].finish_reason, completions[-1].token_ids) == ("cancelled", [])
     assert [c.token_ids for c in completions[1:-1]] == [policy.decode([r])[0].token_ids for r in requests[1:-1]]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+def test_a_reset_after_a_failed_step_leaves_nothing_behind(kind):
+    policy = make_policy(kind)
+    policy.model.get_input_embeddings().weight[41] = torch.nan
+    broken, sound = mixed_requests(policy)[6], Request((5,), (0.5, 0.5, 0), Sampling(max_new_tokens=2))
+    other = Request(tuple(range(60, 80)), (0.5, 0.5, 0), Sampling(max_new_tokens=2))
+    engine = Engine(policy, row_entries=64, max_batch_size=2)
+    engine.add(broken)
+    with pytest.raises(PrismError, match="not finite"):
+        engine.step()
+    engine.reset()
+    assert not engine.busy and engine.step() == []
+    policy.model.get_input_embeddings().weight[41] = 0
+    assert [c.token_ids for c in engine.in_order([sound, other])] == [
+        c.token_ids for c in policy.decode([sound, other])
+    ]
 
 
 def test_kv_budget_bounds_the_batch():

@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationConfig
 
 from prism_infer import Policy, Preset, PrismError, Sampling
-from prism_infer.engine.sampler import make_generator, sample
+from prism_infer.engine.sampler import sample
 from prism_infer.model.lora import round_unbiased
 from prism_infer.model.onednn import prepacked
 from prism_infer.policy.storage import save_preset
@@ -126,7 +126,7 @@ def test_the_context_limit_is_exact():
 )
 def test_samples_follow_the_distribution(settings, expected):
     sampling, count = Sampling(temperature=1, seed=0, **settings), 4000
-    generator = make_generator(sampling, torch.device("cpu"))
+    generator = torch.Generator().manual_seed(0)
     drawn = sample(torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(count, 1), [sampling] * count, [generator] * count)
     assert (drawn.bincount(minlength=4) / count).tolist() == pytest.approx(expected, abs=0.025)
 
@@ -134,7 +134,7 @@ def test_samples_follow_the_distribution(settings, expected):
 @pytest.mark.parametrize(("stop", "final"), [((), "né 🙂 EN END x"), (("END", "zz"), "né 🙂 EN "), (("🙂",), "né ")])
 def test_streamed_text_is_never_taken_back(stop, final):
     tokenizer = make_tokenizer()
-    stream = TextStream(tokenizer, Sampling(stop=stop))
+    stream = TextStream(tokenizer, stop=stop, skip_special_tokens=True)
     for token in tokenizer("né 🙂 EN END x", add_special_tokens=False)["input_ids"]:
         if not stream.stopped:
             stream.push(token)

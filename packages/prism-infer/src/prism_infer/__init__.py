@@ -1,9 +1,8 @@
-"""Load, decode and serve PRISM policies."""
+"""Load, decode and serve PRISM policies.
 
-from prism_infer.engine.engine import Engine
-from prism_infer.engine.request import Completion, Request, Sampling
-from prism_infer.errors import PrismError
-from prism_infer.generation import Policy
-from prism_infer.policy.config import Branch, PolicyConfig, Preset
+The names are listed in `__init__.pyi`. Each is imported on first use, so that commands can start without torch.
+"""
 
-__all__ = ["Branch", "Completion", "Engine", "Policy", "PolicyConfig", "Preset", "PrismError", "Request", "Sampling"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

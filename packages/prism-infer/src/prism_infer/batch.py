@@ -11,9 +11,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import track
 
-from prism_infer.engine.request import Sampling
+from prism_infer.engine.request import Sampling, for_row
 from prism_infer.errors import PrismError, blame
-from prism_infer.generation import Policy, for_row
+from prism_infer.generation import Policy
 from prism_infer.policy.config import Weights
 
 _ADDED = ("completion", "finish_reason", "completion_tokens")

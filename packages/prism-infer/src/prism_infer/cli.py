@@ -1,120 +1,104 @@
-"""The `prism-infer` command."""
+"""The `prism-infer` command. Each subcommand checks its flags first, and imports torch only then."""
 
-import argparse
-import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from prism_infer.batch import generate_file, read_lines
-from prism_infer.engine.engine import DEFAULT_BATCH_SIZE
-from prism_infer.engine.request import Sampling
+from prism_infer.commands import Parser, dispatch, given, take
+from prism_infer.engine.request import DEFAULT_BATCH_SIZE, Sampling
 from prism_infer.errors import PrismError, short_errors
-from prism_infer.generation import Policy
 from prism_infer.policy.config import parse_weights
 from prism_infer.policy.storage import locate, read_config
 from prism_infer.serving.limits import Limits
 
+if TYPE_CHECKING:
+    from prism_infer.generation import Policy
 
-def _parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("policy", help="a run folder, a policy folder or a hub id")
-    shared.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    shared.add_argument("--device", help="by default the GPU, if there is one")
-    shared.add_argument("--revision", help="of a policy on the hub")
-    shared.add_argument("--base-model", help="where the adapter's base model is, if it has moved")
-    shared.add_argument("--trust-remote-code", action="store_true")
-    shared.add_argument("--max-batch-size", type=int, default=DEFAULT_BATCH_SIZE, help="completions decoded at once")
-    shared.add_argument("--kv-budget-gb", type=float, help="by default half of a GPU's free memory, or 4 on a CPU")
-    shared.add_argument("--compile", action="store_true", help="use torch.compile, and CUDA graphs on a GPU")
-    parser = argparse.ArgumentParser(prog="prism-infer", description="Decode and serve PRISM policies.")
-    commands = parser.add_subparsers(required=True)
 
-    generate = commands.add_parser("generate", parents=[shared], help="answer a prompt, or a JSONL file of them")
-    generate.set_defaults(run=_generate)
-    generate.add_argument("prompt", nargs="?")
-    generate.add_argument(
-        "--input", type=Path, help="JSONL with `prompt` or `messages`, and `weights` or `gamma` if wanted"
-    )
-    generate.add_argument("--output", type=Path, help="a new JSONL file; by default standard output")
-    generate.add_argument("--weights", help="name=0.7,other=0.3 or a preset")
-    generate.add_argument("--gamma", type=float)
-    generate.add_argument("--max-new-tokens", type=int, default=Sampling.max_new_tokens)
-    generate.add_argument("--temperature", type=float, default=Sampling.temperature, help="0, the default, is greedy")
-    generate.add_argument("--top-p", type=float, default=Sampling.top_p)
-    generate.add_argument("--top-k", type=int, default=Sampling.top_k)
-    generate.add_argument("--seed", type=int)
-    generate.add_argument("--stop", action="append", default=[])
-
-    serve = commands.add_parser("serve", parents=[shared], help="start an OpenAI-compatible server with a playground")
-    serve.set_defaults(run=_serve)
-    serve.add_argument("--host", default="127.0.0.1")
-    serve.add_argument("--port", type=int, default=8000)
-    serve.add_argument("--api-key", default=os.environ.get("PRISM_API_KEY"), help="or set PRISM_API_KEY")
-    serve.add_argument("--served-model-name", help="by default the policy folder's name")
-    for limit in dataclasses.fields(Limits):
-        flag = "--" + limit.name.replace("_", "-")
-        serve.add_argument(flag, type=int, default=limit.default, help=f"{limit.metadata['help']} (%(default)s)")
+def _policy_parser(command: str, about: str | None) -> Parser:
+    parser = Parser(prog=f"prism-infer {command}", description=about)
+    parser.add_argument("policy", help="A run folder, a policy folder or a hub id.")
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--device", help="By default the GPU, if there is one.")
+    parser.add_argument("--revision", help="Of a policy on the hub.")
+    parser.add_argument("--base_model", help="Where the adapter's base model is, if it has moved.")
+    parser.add_argument("--trust_remote_code", action="store_true")
+    parser.add_argument("--max_batch_size", type=int, default=DEFAULT_BATCH_SIZE, help="Completions decoded at once.")
+    parser.add_argument("--kv_budget_gb", type=float, help="By default half of a GPU's free memory, or 4 on a CPU.")
+    parser.add_argument("--compile", action="store_true", help="Use torch.compile, and CUDA graphs on a GPU.")
     return parser
 
 
-def _load(args: argparse.Namespace) -> Policy:
-    return Policy.from_pretrained(
-        args.policy,
-        dtype=args.dtype,
-        device=args.device,
-        revision=args.revision,
-        base_model=args.base_model,
-        trust_remote_code=args.trust_remote_code,
-    )
+def _load(flags: dict[str, Any]) -> "Policy":
+    from prism_infer.generation import Policy
+
+    options = given(flags, "dtype", "device", "revision", "base_model", "trust_remote_code")
+    return Policy.from_pretrained(flags["policy"], **options)
 
 
-def _engine_options(args: argparse.Namespace) -> dict:
-    return {"max_batch_size": args.max_batch_size, "kv_budget_gb": args.kv_budget_gb, "compile": args.compile}
+def _engine_options(flags: dict[str, Any]) -> dict[str, Any]:
+    return given(flags, "max_batch_size", "kv_budget_gb", "compile")
 
 
-def _generate(args: argparse.Namespace) -> None:
-    if (args.prompt is None) == (args.input is None) or (args.output and not args.input):
+def _generate(arguments: Sequence[str]) -> None:
+    """Answer a prompt, or a JSONL file of them."""
+    parser = _policy_parser("generate", _generate.__doc__)
+    from_file = any(word.partition("=")[0] == "--input" for word in arguments)
+    parser.add_argument("prompt", nargs="?" if from_file else None)  # with "?", argparse misses one after a flag
+    parser.add_argument("--input", help="In place of a prompt: JSONL with `prompt` or `messages` on each line.")
+    parser.add_argument("--output", help="A new JSONL file; by default standard output.")
+    parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset.")
+    parser.add_argument("--gamma", type=float)
+    parser.add_argument("--max_new_tokens", type=int, default=Sampling.max_new_tokens)
+    parser.add_argument("--temperature", type=float, default=Sampling.temperature, help="0 is greedy.")
+    parser.add_argument("--top_p", type=float, default=Sampling.top_p)
+    parser.add_argument("--top_k", type=int, default=Sampling.top_k)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--stop", action="append", default=[])
+    flags = parser.read(arguments)
+    output = Path(flags["output"]) if flags["output"] else None
+    if (flags["prompt"] is None) == (flags["input"] is None) or (output and not flags["input"]):
         raise PrismError("give either a prompt, or --input FILE with an optional --output FILE")
-    if args.output and args.output.exists():
-        raise PrismError(f"{args.output} exists; remove it or choose another --output")
-    sampling = Sampling(
-        max_new_tokens=args.max_new_tokens,
-        temperature=args.temperature,
-        top_p=args.top_p,
-        top_k=args.top_k,
-        seed=args.seed,
-        stop=tuple(args.stop),
-    )
-    weights = parse_weights(args.weights)
-    read_config(locate(args.policy, revision=args.revision)).coefficients(weights, args.gamma)  # before the slow load
-    if args.input:
-        lines = read_lines(args.input)
-        generate_file(_load(args), lines, args.output, sampling, weights, args.gamma, **_engine_options(args))
+    if output and output.exists():
+        raise PrismError(f"{output} exists; remove it or choose another --output")
+    flags["stop"] = tuple(flags["stop"])
+    sampling = Sampling(**take(Sampling, flags))
+    weights, gamma = parse_weights(flags["weights"]), flags["gamma"]
+    read_config(locate(flags["policy"], revision=flags["revision"])).coefficients(weights, gamma)
+
+    if flags["input"]:
+        from prism_infer.batch import generate_file, read_lines
+
+        lines = read_lines(Path(flags["input"]))
+        generate_file(_load(flags), lines, output, sampling, weights, gamma, **_engine_options(flags))
     else:
-        policy = _load(args)
-        requests = policy.requests([args.prompt], sampling, weights=weights, gamma=args.gamma)
-        print(policy.decode(requests, **_engine_options(args))[0].text)
+        policy = _load(flags)
+        requests = policy.requests([flags["prompt"]], sampling, weights=weights, gamma=gamma)
+        print(policy.decode(requests, **_engine_options(flags))[0].text)
 
 
-def _serve(args: argparse.Namespace) -> None:
+def _serve(arguments: Sequence[str]) -> None:
+    """Start an OpenAI-compatible server with a playground."""
+    parser = _policy_parser("serve", _serve.__doc__)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--port", type=int, default=8000)
+    parser.add_argument("--api_key", help="Or set PRISM_API_KEY.")  # not as the default, which help would print
+    parser.add_argument("--served_model_name", help="By default the policy folder's name.")
+    parser.add_class_arguments(Limits)
+    flags = parser.read(arguments)
+    api_key = os.environ.get("PRISM_API_KEY") if flags["api_key"] is None else flags["api_key"]
+    if api_key == "":
+        raise PrismError("the API key is empty; give a key, or leave out --api-key and PRISM_API_KEY")
+    limits, name = Limits(**take(Limits, flags)), flags["served_model_name"] or Path(flags["policy"]).resolve().name
+
     try:
         from prism_infer.serving.server import serve
     except ModuleNotFoundError as error:
         raise PrismError(f"serving needs {error.name}: install prism-infer with its extra [serve]") from error
-    if args.api_key == "":
-        raise PrismError("the API key is empty; give a key, or leave out --api-key and PRISM_API_KEY")
-    limits = Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)})
-    name = args.served_model_name or Path(args.policy).resolve().name
-    serve(_load(args), name, args.host, args.port, args.api_key, limits, **_engine_options(args))
+    serve(_load(flags), name, flags["host"], flags["port"], api_key, limits, **_engine_options(flags))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    args, rest = parser.parse_known_args(argv)
-    if len(rest) == 1 and getattr(args, "prompt", "") is None and not rest[0].startswith("-"):
-        args.prompt = rest.pop()  # argparse misses an optional positional that follows a flag
-    if rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     with short_errors():
-        args.run(args)
+        dispatch("prism-infer", "Decode and serve PRISM policies.", {"generate": _generate, "serve": _serve}, argv)

@@ -58,6 +58,8 @@ def reference_to(spec: RewardSpec) -> Any:
             return f"{Path(source).resolve()}:{name}"
         return str(Path(spec).resolve()) if not colon and spec not in BUILT_IN and Path(spec).is_dir() else spec
     module, name = getattr(spec, "__module__", ""), getattr(spec, "__name__", "")
+    if BUILT_IN.get(name) is spec:
+        return name
     # Importing a script's own function would run the script again.
     importable = module != "__main__" and getattr(sys.modules.get(module), name, None) is spec
     return f"{module}:{name}" if importable else None
@@ -76,22 +78,33 @@ def is_model_id(reference: str) -> bool:
     return not named and ("/" in reference or Path(reference).is_dir())
 
 
+def check_spec(spec: RewardSpec) -> None:
+    """Refuse the mistakes that show without running or downloading anything."""
+    target = spec.get("use") if isinstance(spec, Mapping) else spec
+    if not isinstance(target, str) or target in BUILT_IN or is_model_id(target):
+        return
+    if ":" not in target:
+        raise RewardError(
+            f"unknown reward {target!r}; write file.py:function, a model id, or one of {', '.join(BUILT_IN)}"
+        )
+    source = target.rpartition(":")[0]
+    if source.endswith(".py") and not Path(source).is_file():
+        raise RewardError(f"cannot import {source}: there is no such file")
+
+
 def load_reward(spec: RewardSpec) -> Reward:
     """Build a reward from a callable, a reference, or a mapping of `use: reference`, `bounds` and arguments.
 
     A class is instantiated, and a function with a `solution_str` parameter is taken to be verl's.
     """
+    check_spec(spec)
     options: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
     target, bounds = options.pop("use", None), options.pop("bounds", None)
     if isinstance(target, str):
         if is_model_id(target):
             target, options = RewardModel, {"model_id": target, **options}
-        elif target in BUILT_IN or ":" in target:
-            target = BUILT_IN.get(target) or import_reference(target)
         else:
-            raise RewardError(
-                f"unknown reward {target!r}; write file.py:function, a model id, or one of {', '.join(BUILT_IN)}"
-            )
+            target = BUILT_IN.get(target) or import_reference(target)
     if not callable(target):
         raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {spec!r}")
     parameters = inspect.signature(target).parameters

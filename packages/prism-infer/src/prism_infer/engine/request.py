@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
 from prism_infer.errors import PrismError
 
+DEFAULT_BATCH_SIZE = 64
 MAX_TOP_LOGPROBS = 20
 
 
@@ -56,6 +57,11 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-4  # dividing by less could overflow
+
+
+def for_row(sampling: Sampling, index: int) -> Sampling:
+    """The settings of the `index`th completion drawn under one seed."""
+    return sampling if sampling.seed is None else replace(sampling, seed=derive_seed(sampling.seed, index))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,32 @@
 """Drawing one token per row, each with its own settings and random generator."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from prism_infer.engine.request import Sampling
+from prism_infer.engine.work import Draw, Logits, Work
+from prism_infer.errors import PrismError
 
 
-def make_generator(sampling: Sampling, device: torch.device) -> torch.Generator:
-    generator = torch.Generator(device)
-    if sampling.seed is None:
-        generator.seed()
-    else:
-        generator.manual_seed(sampling.seed % 2**63)
-    return generator
+def draw_tokens(logits: Logits, work: Work) -> list[Draw]:
+    settings = [row.request.sampling for row in work.rows]
+    logprobs = tempered_logprobs(logits.mixture, settings)
+    tokens = sample(logprobs, settings, [row.generator for row in work.rows])
+    drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], 1).tolist()  # one device read
+    draws = [Draw(int(token), logprob) for token, logprob in drawn]
+    for index, (draw, sampling) in enumerate(zip(draws, settings, strict=True)):
+        if math.isnan(draw.logprob):
+            raise PrismError("the model's logits are not finite: its weights are damaged or have diverged")
+        if sampling.top_logprobs:
+            values, ids = logprobs[index].topk(min(sampling.top_logprobs, logprobs.shape[1]))
+            draw.top_logprobs = dict(zip(ids.tolist(), values.tolist(), strict=True))
+        if branches := logits.branches.get(index):
+            own = tempered_logprobs(torch.stack(list(branches.values())), [sampling] * len(branches))
+            draw.branch_logprobs = dict(zip(branches, own[:, draw.token].tolist(), strict=True))
+    return draws
 
 
 def tempered_logprobs(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:

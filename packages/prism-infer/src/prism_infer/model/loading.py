@@ -1,20 +1,18 @@
-"""Loading Hugging Face models, and what the decoder may assume about them."""
+"""Loading Hugging Face models and tokenizers, and choosing their device, dtype and attention."""
 
 import copy
-import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import cached_file, logging
 
 from prism_infer.errors import PrismError, blame
+from prism_infer.files import Location
 from prism_infer.model.attention import IMPLEMENTATION
 
-Location = str | os.PathLike[str]
 Device = torch.device | str | None
 DType = torch.dtype | str | None
 
@@ -93,28 +91,3 @@ def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
 def copy_model(model: PreTrainedModel, data: Callable[[Tensor], Tensor]) -> PreTrainedModel:
     """The same modules, with `data(parameter)` for each parameter."""
     return copy.deepcopy(model, {id(p): nn.Parameter(data(p.data), requires_grad=False) for p in model.parameters()})
-
-
-def folds(model: PreTrainedModel) -> bool:
-    """Whether branches can share a row and one projection. Other models get a plain row per branch."""
-    return bool(model.config._attn_implementation == IMPLEMENTATION)
-
-
-def context_length(config: PreTrainedConfig) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
-
-
-def hidden_states(model: PreTrainedModel, embeddings: Tensor, positions: Tensor, layout: Any) -> Tensor:
-    """Run a folding model's body, with attention left to `layout`. [rows,T,D] -> [rows,T,D]."""
-    return model.base_model(
-        inputs_embeds=embeddings,
-        position_ids=positions,
-        attention_mask=embeddings.new_zeros(1, 1, 1, 1),  # any 4D mask stops transformers from building one
-        use_cache=False,
-        prism_layout=layout,
-    ).last_hidden_state
-
-
-def project(model: PreTrainedModel, features: Tensor) -> Tensor:
-    """Float32 logits from features: a folding model's hidden states, or any other model's logits."""
-    return (model.get_output_embeddings()(features.to(model.dtype)) if folds(model) else features).float()

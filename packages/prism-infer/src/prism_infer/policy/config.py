@@ -7,10 +7,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from prism_core import DEFAULT_GAMMA
 from prism_infer.errors import PrismError
 
 FORMAT_VERSION = 1
+DEFAULT_GAMMA = 0.05  # the paper's
 MAX_GAMMA = 100.0
 
 _NUMBER = int | float | Real  # Real admits numpy's scalars

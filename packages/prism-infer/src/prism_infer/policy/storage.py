@@ -1,7 +1,6 @@
 """Finding, reading and writing policy folders."""
 
 import json
-import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,23 +8,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import Location
+from prism_infer.files import Location, write_atomically
 from prism_infer.policy.config import FORMAT_VERSION, PolicyConfig, Preset
 
 CONFIG = "prism_config.json"
 PREFIXES = "prefixes.safetensors"
-
-
-def write_atomically(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def locate(source: Location, *, revision: str | None = None) -> Path:

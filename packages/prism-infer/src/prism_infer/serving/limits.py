@@ -1,6 +1,6 @@
 """Every size that the server bounds."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 from prism_infer.errors import PrismError
 
@@ -11,10 +11,19 @@ MAX_STOP_CHARS = 256
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_model_len: int = field(default=4096, metadata={"help": "prompt and completion tokens; at most the model's"})
-    max_queue: int = field(default=256, metadata={"help": "completions that may wait for the batch; more get 429"})
-    max_body_bytes: int = field(default=1 << 20, metadata={"help": "larger requests get 413"})
-    shutdown_timeout_s: int = field(default=30, metadata={"help": "how long running requests may finish on SIGTERM"})
+    """Limits of the server.
+
+    Args:
+        max_model_len: Prompt and completion tokens; at most the model's.
+        max_queue: Completions that may wait for the batch; more get 429.
+        max_body_bytes: Larger requests get 413.
+        shutdown_timeout_s: How long running requests may finish on SIGTERM.
+    """
+
+    max_model_len: int = 4096
+    max_queue: int = 256
+    max_body_bytes: int = 1 << 20
+    shutdown_timeout_s: int = 30
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -7,7 +7,7 @@ import uvicorn
 
 from prism_infer.engine.engine import Engine
 from prism_infer.generation import Policy
-from prism_infer.model.loading import context_length
+from prism_infer.model.features import context_length
 from prism_infer.serving.app import make_app
 from prism_infer.serving.limits import Limits
 from prism_infer.serving.metrics import Metrics

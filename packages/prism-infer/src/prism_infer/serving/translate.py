@@ -2,10 +2,11 @@
 
 from typing import Any
 
-from prism_infer.engine.engine import Engine, check_length
-from prism_infer.engine.request import Request, Sampling
+from prism_infer.engine.checks import check_length
+from prism_infer.engine.engine import Engine
+from prism_infer.engine.request import Request, Sampling, for_row
 from prism_infer.errors import PrismError
-from prism_infer.generation import Policy, for_row
+from prism_infer.policy.weights import PolicyWeights
 from prism_infer.prompts.encoding import encode_prompt, encode_text
 from prism_infer.serving.limits import MAX_CHOICES
 from prism_infer.serving.schemas import ChatBody, CompletionBody
@@ -14,7 +15,7 @@ from prism_infer.serving.tool_calls import template_message
 COMPLETION_DEFAULT_TOKENS = 16  # as at OpenAI; a chat may run to the end of the context
 
 
-def _chat_prompt(policy: Policy, body: ChatBody) -> list[int]:
+def _chat_prompt(policy: PolicyWeights, body: ChatBody) -> list[int]:
     messages = [template_message(message) for message in body.messages]
     tools = body.tools if body.tools and body.tool_choice == "auto" else None
     ids = encode_prompt(policy.tokenizer, messages, tools=tools)
@@ -23,7 +24,7 @@ def _chat_prompt(policy: Policy, body: ChatBody) -> list[int]:
     return ids
 
 
-def _prompts(policy: Policy, body: ChatBody | CompletionBody) -> list[list[int]]:
+def _prompts(policy: PolicyWeights, body: ChatBody | CompletionBody) -> list[list[int]]:
     if isinstance(body, ChatBody):
         return [_chat_prompt(policy, body)]
     several = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)

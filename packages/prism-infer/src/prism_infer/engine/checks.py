@@ -1,0 +1,27 @@
+"""Refusing a request that a policy could not decode to its end."""
+
+import math
+
+from prism_infer.engine.request import Request
+from prism_infer.errors import PrismError
+from prism_infer.model.features import context_length
+from prism_infer.policy.weights import PolicyWeights
+
+
+def check_length(prompt_tokens: int, max_new_tokens: int, limit: int | None) -> None:
+    if prompt_tokens == 0:
+        raise PrismError("the prompt is empty")
+    if limit is not None and prompt_tokens + max_new_tokens > limit:
+        raise PrismError(
+            f"the prompt has {prompt_tokens} tokens and up to {max_new_tokens} may follow, over the limit of {limit}; "
+            "shorten the prompt or ask for fewer tokens"
+        )
+
+
+def check_request(policy: PolicyWeights, request: Request) -> None:
+    check_length(len(request.prompt_ids), request.sampling.max_new_tokens, context_length(policy.model.config))
+    vocabulary = len(policy.model.get_input_embeddings().weight)
+    if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= vocabulary:
+        raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")
+    if len(request.coefficients) != len(policy.offsets) or not math.isclose(sum(request.coefficients), 1, abs_tol=1e-4):
+        raise PrismError(f"coefficients must be {len(policy.offsets)} numbers that sum to 1: {request.coefficients}")

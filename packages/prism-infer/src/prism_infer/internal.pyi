@@ -1,0 +1,42 @@
+from .commands import Parser as Parser, dispatch as dispatch, given as given, take as take, underscored as underscored
+from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
+from .errors import blame as blame, short_errors as short_errors, summary as summary
+from .files import Location as Location, write_atomically as write_atomically
+from .model.features import context_length as context_length, folds as folds
+from .model.loading import (
+    copy_model as copy_model,
+    exact_revision as exact_revision,
+    load_model as load_model,
+    load_tokenizer as load_tokenizer,
+    pick_device as pick_device,
+    pick_dtype as pick_dtype,
+    source_name as source_name,
+)
+from .model.lora import (
+    ADAPTER_WEIGHTS as ADAPTER_WEIGHTS,
+    Adapter as Adapter,
+    merged_weight as merged_weight,
+    round_unbiased as round_unbiased,
+)
+from .model.mixture import compose_branches as compose_branches
+from .model.packed_forward import packed_forward as packed_forward
+from .model.packing import Group as Group, Packing as Packing, pack as pack
+from .model.rows import rows_forward as rows_forward
+from .policy.config import (
+    DEFAULT_GAMMA as DEFAULT_GAMMA,
+    MAX_GAMMA as MAX_GAMMA,
+    Weights as Weights,
+    make_branches as make_branches,
+    normalize_weights as normalize_weights,
+    parse_weights as parse_weights,
+)
+from .policy.storage import (
+    CONFIG as CONFIG,
+    PREFIXES as PREFIXES,
+    check_preset_target as check_preset_target,
+    locate as locate,
+    read_config as read_config,
+    save_preset as save_preset,
+    write_config as write_config,
+)
+from .prompts.encoding import encode_prompt as encode_prompt

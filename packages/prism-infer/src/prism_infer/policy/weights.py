@@ -1,0 +1,140 @@
+"""A backbone, its branches' offsets and its tokenizer: making, loading and saving them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from prism_infer.errors import PrismError, blame
+from prism_infer.files import Location
+from prism_infer.model.loading import (
+    Device,
+    DType,
+    exact_revision,
+    load_model,
+    load_tokenizer,
+    pick_device,
+    pick_dtype,
+    prepare_model,
+    source_name,
+)
+from prism_infer.model.lora import ADAPTER_WEIGHTS, Adapter
+from prism_infer.policy.config import PolicyConfig, make_branches
+from prism_infer.policy.storage import PREFIXES, locate, read_config, write_policy
+from prism_infer.prompts.encoding import closing_length, stop_token_ids
+
+
+@dataclass(eq=False)
+class PolicyWeights:
+    """Branch k reads the prompt with `prefix_scale · offsets[k]` added to its last P embeddings.
+
+    `model` is a plain transformers model, with any adapter merged; `offsets` is [K,P,D] in float32.
+    `Policy` adds decoding.
+    """
+
+    model: PreTrainedModel = field(repr=False)
+    tokenizer: PreTrainedTokenizerBase = field(repr=False)
+    config: PolicyConfig
+    offsets: Tensor = field(repr=False)
+    adapter: Adapter | None = field(default=None, repr=False)
+
+    @classmethod
+    def from_model(
+        cls,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        rewards: Sequence[str] | None = None,
+        *,
+        prefix_length: int | None = None,
+    ) -> Self:
+        """An untrained policy around a loaded model, which it freezes. Without rewards it has a single branch."""
+        plain = rewards is None
+        branches = make_branches(rewards or [], shared=plain, negative=not plain)
+        table = model.get_input_embeddings().weight
+        config = PolicyConfig(
+            base_model=source_name(model.name_or_path) if model.name_or_path else model.config.model_type,
+            branches=branches,
+            prefix_length=prefix_length or (1 if plain else closing_length(tokenizer)),
+            prefix_scale=table.detach().float().std().item(),
+            stop_token_ids=stop_token_ids(model, tokenizer),
+            default_weights={name: 1 / len(rewards or []) for name in rewards or []},
+        )
+        offsets = torch.zeros(len(branches), config.prefix_length, table.shape[1], device=table.device)
+        return cls(prepare_model(model), tokenizer, config, offsets)
+
+    @classmethod
+    def from_base(
+        cls,
+        model_id: Location,
+        rewards: Sequence[str] | None = None,
+        *,
+        dtype: DType = None,
+        device: Device = None,
+        revision: str | None = None,
+        prefix_length: int | None = None,
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """An untrained policy, which decodes exactly as the base model does."""
+        device = pick_device(device)
+        options: dict[str, Any] = {
+            "revision": exact_revision(model_id, revision),
+            "trust_remote_code": trust_remote_code,
+        }
+        model = load_model(model_id, dtype=pick_dtype(dtype, device), **options).to(device)
+        policy = cls.from_model(model, load_tokenizer(model_id, **options), rewards, prefix_length=prefix_length)
+        policy.config = policy.config.model_copy(update={"base_revision": options["revision"]})
+        return policy
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: Location,
+        *,
+        dtype: DType = None,
+        device: Device = None,
+        revision: str | None = None,
+        base_model: Location | None = None,
+        trust_remote_code: bool = False,
+    ) -> Self:
+        """Load a run folder, a policy folder or a hub id. `base_model` says where an adapter's base has moved to."""
+        device = pick_device(device)
+        dtype = pick_dtype(dtype, device)
+        folder = locate(source, revision=revision)
+        config = read_config(folder)
+        with blame(f"{folder / PREFIXES} is damaged"):
+            offsets = load_file(folder / PREFIXES)["offsets"].float()
+        tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
+        adapter = None
+        if ADAPTER_WEIGHTS in config.files:
+            with blame(f"the adapter in {folder} is damaged"):
+                adapter = Adapter.load(folder)
+                base, pinned = (base_model, None) if base_model else (config.base_model, config.base_revision)
+                model = adapter.merge_into(
+                    load_model(base, dtype=dtype, revision=pinned, trust_remote_code=trust_remote_code)
+                )
+        else:
+            model = load_model(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        expected = [len(config.branches), config.prefix_length, model.get_input_embeddings().weight.shape[1]]
+        if list(offsets.shape) != expected or not offsets.isfinite().all():
+            raise PrismError(f"{folder / PREFIXES} is damaged: it must hold finite offsets of shape {expected}")
+        return cls(prepare_model(model).to(device), tokenizer, config, offsets.to(device), adapter)
+
+    def save_pretrained(self, folder: Location) -> None:
+        def write_files(staging: Path) -> None:
+            save_file({"offsets": self.offsets.detach().cpu().contiguous()}, staging / PREFIXES)
+            self.tokenizer.save_pretrained(staging)
+            if self.adapter:
+                self.adapter.save(staging)
+            else:
+                self.model.save_pretrained(staging)
+
+        write_policy(Path(folder), self.config, write_files)
+
+    @property
+    def scaled_offsets(self) -> Tensor:
+        return self.config.prefix_scale * self.offsets.detach()
