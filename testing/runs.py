@@ -42,9 +42,9 @@ def even(completion_ids, **_):
     return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
 
 
-def trainer(model, folder, rewards=None, dataset=DATA, eval_dataset=None, **settings):
+def trainer(model, folder, rewards=None, dataset=DATA, eval_dataset=None, algorithm=None, **settings):
     config = TrainConfig(output_dir=folder, **SETTINGS | settings)
-    return Trainer(model, rewards or {"low": low, "even": even}, dataset, config, eval_dataset)
+    return Trainer(model, rewards or {"low": low, "even": even}, dataset, config, eval_dataset, algorithm=algorithm)
 
 
 def train(model, folder, **options):
@@ -76,11 +76,11 @@ def start_policy(kind):
     return policy
 
 
-def make_learner(kind="qwen2", **settings):
+def make_learner(kind="qwen2", reference=None, **settings):
     config = TrainConfig(output_dir="unused", **SGD | {"prompts_per_step": 4} | settings)
     policy, cluster = start_policy(kind), Cluster(config)
     policy.model.to(cluster.dtype)
-    return Learner(policy, Reinforce(config, policy.config, None), config, cluster), config
+    return Learner(policy, Reinforce(config, policy.config.branches), config, cluster, reference=reference), config
 
 
 def state(learner):
@@ -97,6 +97,7 @@ def reference_state(kind, config, steps):
             model, LoraConfig(r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear")
         ).eval()
     offsets, weights = start.offsets.requires_grad_(), [p for p in model.parameters() if p.requires_grad]
+    high = 1 + (config.epsilon_high or 0.2)
     count = sum(len(ids) for group in rollouts.groups for ids in group.completions)
     for _ in range(steps):
         old = {}
@@ -111,7 +112,7 @@ def reference_state(kind, config, steps):
                     trained = logprobs[:3] if config.update == "branch" else logprobs[3:]
                     ratio = (trained - old.setdefault((b, g), logprobs[3].detach())).exp().clamp(max=3)
                     advantage = rollouts.advantages[b, g][:, None]
-                    loss = loss - torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).sum() / count
+                    loss = loss - torch.minimum(ratio * advantage, ratio.clamp(0.8, high) * advantage).sum() / count
             loss.backward()
             torch.nn.utils.clip_grad_norm_(weights, config.max_grad_norm or torch.inf)
             with torch.no_grad():
@@ -134,7 +135,9 @@ def update_errors(kind="qwen2", steps=3, **settings):
     share = slice(4 * cluster.rank // cluster.size, 4 * (cluster.rank + 1) // cluster.size)
     before = state(learner)
     for step in range(1, steps + 1):
-        learner.update(fixed_rollouts(config.update, share), step)
+        rollouts = learner.with_old_logprobs(fixed_rollouts(config.update, share))
+        for _ in range(config.num_iterations):
+            learner.update(rollouts, step)
     parts = [(weights, *offsets) for weights, offsets in (before, state(learner), reference_state(kind, config, steps))]
     return learner, [
         ((ours - wanted).norm() / (wanted - start).norm()).item() for start, ours, wanted in zip(*parts, strict=True)

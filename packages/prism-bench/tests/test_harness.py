@@ -5,14 +5,14 @@ from statistics import fmean
 import pytest
 import yaml
 
+from prism_bench.benchmark import plan, select
 from prism_bench.cli import main
 from prism_bench.harness.profile import PACKAGE, load_profile
-from prism_bench.harness.run import plan, select
 from prism_bench.harness.store import Store, with_needs
 from prism_rewards import load_reward
 from prism_rewards.references import is_model_id
 from prism_train import TrainConfig
-from prism_train.algorithms.algorithm import Method
+from prism_train.algorithms.loading import load_algorithm
 from prism_train.display.estimates import Estimate
 from prism_train.display.tables import Table
 from prism_train.settings.recipe import read_recipe
@@ -35,10 +35,10 @@ def test_every_paper_cell_and_recipe_is_valid(tmp_path):
     cells = [cell for cell in with_needs(study.tuning_cells + study.cells) if cell.kind == "train"]
     assert len(cells) > 150
     for cell in cells:
-        config = TrainConfig(output_dir="x", **cell.spec["config"])
+        config = TrainConfig(**cell.spec["config"])
         uses = {name: spec if isinstance(spec, dict) else {"use": spec} for name, spec in cell.spec["rewards"].items()}
         stand_in = {"use": "tool_format", "bounds": "sigmoid"}
-        Method(
+        load_algorithm(config).setup(
             config, {name: load_reward(stand_in if is_model_id(spec["use"]) else spec) for name, spec in uses.items()}
         )
         assert config.distributed == "zero2" and config.prompts_per_step % 8 == 0
@@ -157,6 +157,16 @@ def test_tuning_passes_over_a_rate_at_which_a_later_seed_collapses(tmp_path):
         (store.folder(cell) / "result.json").write_text(json.dumps(result))
     configs = [cell.model.spec["config"] for cell in plan(profile, store, None).cells]
     assert {(config["learning_rate"], config["prefix_learning_rate"]) for config in configs} == {(2 * rate, 4e-2)}
+
+
+def test_a_cell_is_reused_exactly_when_the_trainer_would_call_it_the_same_run(tmp_path):
+    def names(**settings):
+        profile = select(load_profile("quick"), ["table3"], ["gdpo"], [0])
+        tasks = {name: task.model_copy(update={"settings": settings}) for name, task in profile.tasks.items()}
+        return [cell.name for cell in plan(profile.model_copy(update={"tasks": tasks}), Store(tmp_path), None).cells]
+
+    assert names() == names(save_steps=3, gradient_checkpointing=True)
+    assert names() not in (names(epsilon=0.1), names(max_steps=3), names(rewards={"useful": "tool_format"}))
 
 
 def test_intervals_and_escaping():

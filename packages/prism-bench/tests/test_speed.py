@@ -7,7 +7,8 @@ import torch
 
 from prism_bench import gpu
 from prism_bench.cli import main
-from prism_bench.speed.train import Sizes, against_trl
+from prism_bench.speed.sizes import Sizes
+from prism_bench.speed.train import against_trl
 
 
 def test_training_benchmark():

@@ -29,6 +29,9 @@ for strategy, update, rank, checkpointing in itertools.product(
     results[f"update {strategy} {update} {rank} {checkpointing}"] = [type(engine).__name__, stage, max(errors)]
 
 for strategy in STRATEGIES:
+    results[f"iterations {strategy}"] = max(
+        update_errors(steps=2, distributed=strategy, update="branch", num_iterations=2, learning_rate=0.03)[1]
+    )
     weights = []
     for scale in (1, 1000):
         learner, _ = make_learner(distributed=strategy, update="branch", dtype="bfloat16")

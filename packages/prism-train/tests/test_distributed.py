@@ -69,6 +69,11 @@ def test_updates_equal_the_single_process_reference(ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_second_update_is_clipped_against_the_old_logprobs(ranks, strategy):
+    assert max(cases(ranks, f"iterations {strategy}")) < 3e-5
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_negative_advantages_never_reach_the_backbone_in_bfloat16(ranks, strategy):
     assert all(cases(ranks, f"bfloat16 {strategy}"))
 

@@ -1,12 +1,20 @@
 import dataclasses
+import math
 
 import pytest
 import torch
 
-from prism_infer import PrismError
+from prism_core import token_logprobs
+from prism_infer import Policy, PrismError
+from prism_infer.model.packing import Group
 from prism_train.learner import head
-from prism_train.learner.objectives import Frozen, Imitate, Reinforce
+from prism_train.learner.frozen import Frozen
+from prism_train.learner.micro_batch import micro_batches
+from prism_train.learner.objectives import Imitate
+from prism_train.learner.routing import Forward
+from prism_train.rollout.rollouts import Rollouts
 from runs import fixed_rollouts, make_learner, start_policy, state, update_errors
+from tiny import branch_logits, make_model, make_tokenizer
 
 RULES = ["branch", "frontier"]
 
@@ -20,6 +28,7 @@ RULES = ["branch", "frontier"]
         ("qwen2", {"gradient_accumulation_steps": 7, "max_grad_norm": 0, "gradient_checkpointing": True}),
         ("llama", {"lora_rank": 4, "max_grad_norm": 0.05, "learning_rate": 1}),
         ("phi", {"num_iterations": 2}),
+        ("llama", {"num_iterations": 2, "epsilon_high": 0.05}),
         ("gpt2", {"lora_rank": 4, "gradient_checkpointing": True}),
         ("gemma2", {"gradient_checkpointing": True}),
     ],
@@ -36,7 +45,7 @@ def test_negative_advantages_never_reach_the_backbone(settings):
         learner, _ = make_learner(update="branch", **settings)
         before = state(learner)[0]
         learner.update(fixed_rollouts("branch", negative_scale=scale), 1)
-        results.append((torch.cat([p.flatten() for p in learner.backbone.model.parameters()]), learner.offsets))
+        results.append((torch.cat([p.flatten() for p in learner.backbone.model.parameters()]), learner.offsets.values))
         assert not torch.equal(state(learner)[0], before)
     (weights, offsets), (other_weights, other_offsets) = results
     assert torch.equal(weights, other_weights) and torch.equal(offsets[:2], other_offsets[:2])
@@ -54,30 +63,56 @@ def test_prompts_are_computed_once_and_logits_come_in_chunks(monkeypatch):
     assert tokens == [stems + 2 * tail, tail] and max(rows) <= 16
 
 
-def test_dropout_is_off_and_only_the_mixtures_ratio_starts_at_one():
-    ratios = {}
-    for update in RULES:
-        learner, _ = make_learner("gpt2", update=update, lora_rank=4, gradient_checkpointing=True)
-        (batch,) = fixed_rollouts(update).split(1, 3, torch.device("cpu"))
-        first, second = (learner.backend.module(batch, 20 * learner.offsets)[1] for _ in range(2))
-        assert first == second and learner.backbone.model.config.resid_pdrop > 0
-        ratios[update] = (second["clip_ratio"].item(), (second["loss"] + batch.advantages.sum()).abs().item())
-    assert ratios["frontier"] == (0, pytest.approx(0, abs=1e-5)) and min(ratios["branch"]) > 0
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("num_iterations", [1, 2])
+def test_dropout_is_off_and_the_mixtures_ratio_starts_at_one(dtype, num_iterations):
+    learner, _ = make_learner("gpt2", lora_rank=4, dtype=dtype, num_iterations=num_iterations, epsilon=1e-6)
+    rollouts = learner.with_old_logprobs(fixed_rollouts("frontier"))
+    assert learner.backbone.model.config.resid_pdrop > 0 and (rollouts.old_logprobs is None) == (num_iterations == 1)
+    assert learner.update(rollouts, 1)["clip_ratio"] == 0
+    assert num_iterations == 1 or learner.update(rollouts, 1)["clip_ratio"] > 0.5
 
 
-def test_the_pad_id_changes_no_loss():
-    losses = []
-    for pad in (0, 2):
-        learner, _ = make_learner("gemma2", update="branch")
-        learner.backbone.model.config.pad_token_id = pad
-        rollouts = fixed_rollouts("branch", slice(1))
-        rollouts.groups[0] = dataclasses.replace(
-            rollouts.groups[0], prompt_ids=[2, 0, 2, 5], completions=[[5, 2], [0, 0, 2], [2], [7]]
+def test_a_branchs_ratio_is_over_the_mixture_and_does_not_start_at_one():
+    learner, _ = make_learner(update="branch", epsilon=1e-6)
+    assert learner.update(fixed_rollouts("branch"), 1)["clip_ratio"] > 0.3
+
+
+@pytest.mark.parametrize(("epsilon_high", "loss", "clipped"), [(None, -1.2, 1), (0.28, -1.28, 1), (0.6, -1.5, 0)])
+def test_the_upper_clip(epsilon_high, loss, clipped):
+    learner, _ = make_learner(num_iterations=2, epsilon_high=epsilon_high)
+    rollouts = learner.with_old_logprobs(fixed_rollouts("frontier"))
+    at_ratio = {"old_logprobs": rollouts.old_logprobs - math.log(1.5), "advantages": torch.ones(4, 4, 1)}
+    metrics = learner.update(dataclasses.replace(rollouts, **at_ratio), 1)
+    assert (metrics["loss"], metrics["clip_ratio"]) == (pytest.approx(loss), clipped)
+
+
+def test_the_gap_to_the_samplers_logprobs_is_measured():
+    learner, _ = make_learner(num_iterations=2, gradient_accumulation_steps=3)
+    rollouts = learner.with_old_logprobs(fixed_rollouts("frontier"))
+    errors = torch.zeros(62)
+    errors[0], errors[-1] = 0.4, -0.22
+    rollouts = dataclasses.replace(rollouts, sampler_logprobs=rollouts.old_logprobs + errors)
+    assert learner.update(rollouts, 1)["sampler_logprob_gap"] == pytest.approx(0.01, abs=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "gemma2"])
+def test_a_token_that_equals_the_pad_id_counts_like_any_other(kind):
+    """Id 0 pads these models, and 2 ends their text. Masking by id, in place of length, would drop them."""
+    groups = [Group([0, 5, 0, 2, 0], [[5, 0], [0, 0, 2], [2], [0]]), Group([0], [[0, 7, 0, 0], [9], [2, 0], [0]])]
+    learner, config = make_learner(kind, prompts_per_step=2, gradient_accumulation_steps=1)
+    coefficients, offsets = torch.tensor([0.7, 0.5, -0.2]), start_policy(kind).scaled_offsets
+    expected = [
+        token_logprobs(
+            torch.einsum("k,ktv->tv", coefficients, branch_logits(make_model(kind), offsets, group.prompt_ids, ids)),
+            torch.tensor(ids),
+            temperature=config.temperature,
         )
-        (batch,) = rollouts.split(1, 3, torch.device("cpu"))
-        assert batch.tokens.tolist() == [5, 2, 0, 0, 2, 2, 7]
-        losses.append(learner.backend.module(batch, learner.offsets)[1]["loss"])
-    assert losses[0] == losses[1]
+        for group in groups
+        for ids in group.completions
+    ]
+    metrics = learner.update(Rollouts(groups, coefficients.expand(2, -1), torch.ones(2, 4, 1)), 1)
+    assert metrics["surprisal"] == pytest.approx(-torch.cat(expected).mean().item(), abs=1e-5)
 
 
 def test_tiny_steps_add_up_under_bfloat16():
@@ -100,24 +135,23 @@ def test_a_non_finite_loss_changes_no_weight():
 
 @pytest.mark.parametrize("update", RULES)
 def test_kl_to_the_base_pulls_towards_it(update):
-    learner, config = make_learner(update=update, beta=1.0, max_grad_norm=0, learning_rate=1e-3)
-    base = start_policy("qwen2")
-    base.offsets = torch.zeros_like(base.offsets[:1])
-    learner.backend.module.objective = Reinforce(config, base.config, Frozen(base, config.temperature))
-    rollouts = fixed_rollouts(update)
+    base = Frozen(Policy.from_model(make_model("qwen2"), make_tokenizer()), (1.0,), 0.7)
+    learner, _ = make_learner(update=update, reference=base, beta=1.0, max_grad_norm=0, learning_rate=1e-3)
+    rollouts = learner.with_reference_logprobs(fixed_rollouts(update))
     rollouts.advantages.zero_()
     first, second = (learner.update(rollouts, step)["kl"] for step in (1, 2))
     assert 0 < second < first
 
 
 def test_distillation_gradient_equals_autograd():
-    teacher, (batch,) = Frozen(start_policy("phi"), 0.7), fixed_rollouts("branch").split(1, 3, torch.device("cpu"))
+    teacher = Frozen(start_policy("phi"), (0.5, 0.6, -0.1), 0.7)
+    (batch,) = micro_batches(fixed_rollouts("branch"), 1, 3, torch.device("cpu"))
     student = start_policy("phi").model.requires_grad_(True)
     features = torch.randn(1, len(batch.tokens), 32, requires_grad=True)
     inputs = [features, student.lm_head.weight, student.lm_head.bias]
-    ours = Imitate(teacher, (0.5, 0.6, -0.1))(batch, features, head.Head(student, 0.7, torch.float32))["loss"]
+    ours = Imitate(teacher)(Forward(batch, features, head.Head(student, 0.7, torch.float32), False))["loss"]
     logprobs = (student.lm_head(features[0]) / 0.7).log_softmax(-1)
-    plain = (logprobs.exp() * (logprobs - teacher.head.logprobs(teacher.features(batch, (0.5, 0.6, -0.1))))).sum()
+    plain = (logprobs.exp() * (logprobs - teacher.head.logprobs(teacher.features(batch)))).sum()
     torch.testing.assert_close(
         [ours, *torch.autograd.grad(ours, inputs)], [plain, *torch.autograd.grad(plain, inputs)], atol=1e-4, rtol=1e-4
     )

@@ -1,8 +1,10 @@
 import json
+from typing import get_args, get_type_hints
 
 import pytest
 from datasets import Dataset
 
+from prism_core import NegativeWeighting
 from prism_infer import PrismError
 from prism_train import TrainConfig, load_table
 from prism_train.cli import main
@@ -52,14 +54,27 @@ def test_flags_override_the_file(tmp_path):
     assert recipe.rewards == {"zeta": "tool_format", "alpha": {"use": "tool_length", "max_words": 4}}
 
 
+def test_a_flag_takes_dashes_or_underscores_and_a_value_keeps_its_own(tmp_path):
+    path = write(tmp_path / "a.yaml", RECIPE)
+    recipe = read_recipe(path, ["--max-steps", "2", "--output-dir=a-b", "--dataset-args.my-key", "x-y"])
+    assert recipe == read_recipe(path, ["--max_steps", "2", "--output_dir=a-b", "--dataset_args.my-key", "x-y"])
+    assert (recipe.config.output_dir, recipe.data.dataset_args) == ("a-b", {"my-key": "x-y"})
+
+
+def test_the_config_offers_every_weighting_of_the_core():
+    assert get_args(get_type_hints(TrainConfig)["negative_weighting"]) == get_args(NegativeWeighting)
+
+
 @pytest.mark.parametrize(
     ("text", "flags", "message"),
     [
         (RECIPE + "max_step: 3", [], "max_step"),
         (RECIPE, ["--max_stepz", "3"], "max_stepz"),
         (RECIPE + "max_steps: many", [], "max_steps"),
-        (RECIPE + "max_steps: 0", [], "max_steps must be above 0"),
-        (RECIPE + "method: ppo", [], "method"),
+        (RECIPE + "max_steps: 0", [], "max_steps: Input should be greater than 0"),
+        (RECIPE + "epsilon_high: 0", [], "epsilon_high: Input should be greater than 0"),
+        (RECIPE, ["--top-p", "1.5"], "top_p: Input should be less than or equal to 1"),
+        (RECIPE + "method: ppo", [], "unknown method 'ppo'"),
         (RECIPE + "  zeta: tool_length", [], r"'zeta' is set twice \(line 7\)"),
         (RECIPE + "\tseed: 1", [], "line 7"),
         (RECIPE.replace("model: m\n", ""), [], "model"),

@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from prism_infer import Policy, PrismError
 from prism_train import TrainConfig
-from prism_train.algorithms.algorithm import Method
 from runs import DATA, even, low, saved_tensors, train, trainer
 from tiny import make_model, save_model
 
@@ -87,6 +86,7 @@ def test_the_run_folder(base_model, tmp_path, monkeypatch):
     last = run.folder.metrics()[-1]
     assert last["branches/negative/kl_to_mixture"] > 0 and run.folder.saved_steps() == [3, 4]
     assert last["time/step_s"] >= sum(last[f"time/{phase}_s"] for phase in ("sample", "score", "update"))
+    assert 0 < last["sampler_logprob_gap"] < 1e-4
     assert run.folder.record()["config"]["update"] == "frontier"
     logged = [json.loads(line) for line in (tmp_path / "completions.jsonl").read_text().splitlines()][-8:]
     assert fmean(row["rewards"]["low"] for row in logged) == pytest.approx(last["rewards/low/mean"])
@@ -178,16 +178,7 @@ def test_overlong_prompts_can_be_dropped_and_ids_are_the_decoders(base_model, tm
     assert all(sorted(epoch) == prompts.numbers for epoch in epochs) and len(set(map(tuple, epochs))) > 1
 
 
-def test_individual_rollouts_train_only_the_branch_that_sampled():
-    method = Method(TrainConfig(output_dir="x", individual_rollouts=True, prompts_per_step=4), {"a": low, "b": even})
-    coefficients = method.coefficients(2)
-    assert coefficients.argmax(1).tolist() == [1, 2, 0, 1]
-    assert torch.equal(method.advantages(torch.rand(4, 5, 2), coefficients, {}).any(1), coefficients.bool())
-
-
-@pytest.mark.parametrize(("share", "expected"), [(0, 0), (0.5, 6), (0.25, 3), (1, 12)])
-def test_a_share_of_prompts_gets_the_default_weights(share, expected):
-    settings = {"prompts_per_step": 3, "default_weight_share": share, "reward_weights": {"a": 3, "b": 1}, "gamma": 0.2}
-    method = Method(TrainConfig(output_dir="x", **settings), {"a": low, "b": even})
-    coefficients = torch.cat([method.coefficients(step) for step in range(1, 5)])
-    assert coefficients.isclose(torch.tensor([0.9, 0.3, -0.2])).all(1).sum() == expected
+def test_several_iterations_are_clipped_against_the_weights_that_sampled(base_model, tmp_path):
+    once, twice = (train(base_model, tmp_path / str(n), max_steps=1, num_iterations=n, epsilon=1e-3)[0] for n in (1, 2))
+    assert once["clip_ratio"] == 0 and twice["clip_ratio"] > 0.2
+    assert twice["surprisal"] == pytest.approx(once["surprisal"])

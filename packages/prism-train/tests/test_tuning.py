@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from prism_bench.cli import main
 from prism_infer import Policy, PrismError
+from prism_train import tune
+from prism_train.cli import main
 from prism_train.jobs.tuning.goal import Goal
 from prism_train.jobs.tuning.search import make_candidates, search
 from prism_train.jobs.tuning.tune import _split
@@ -62,3 +63,9 @@ def test_only_a_confirmed_choice_is_saved(base_model, tmp_path, capsys):
     assert "Closest: --weights" in printed and "Nothing was saved" in printed and config.read_bytes() == before
     main([*command, "--require", "even<=1", "--name", "mine"])
     assert list(Policy.from_pretrained(tmp_path).config.presets) == ["mine"] and (tmp_path / "pareto.png").exists()
+
+
+def test_tune_as_a_function(base_model, tmp_path):
+    train(base_model, tmp_path)
+    outcome = tune(tmp_path, maximize="low", require="even>=0", budget=32)
+    assert outcome.meets_goal and Policy.from_pretrained(tmp_path).config.presets == {"tuned": outcome.preset}

@@ -1,4 +1,4 @@
-"""`prism-bench run` and `report`."""
+"""`prism-bench run` and `report`: the report says which cells it needs, and the harness computes them."""
 
 import json
 from collections import Counter
@@ -14,8 +14,9 @@ from prism_bench.harness.store import Store, with_needs
 from prism_bench.harness.study import Study
 from prism_bench.report.render import write_report
 from prism_bench.report.sections import build_sections
-from prism_infer.errors import PrismError, summary
-from prism_rewards.references import is_model_id
+from prism_infer import PrismError
+from prism_infer.internal import summary
+from prism_rewards.internal import is_model_id
 from prism_train import load_table
 
 

@@ -6,13 +6,11 @@ from statistics import fmean
 from typing import Any
 
 from prism_bench.demo_task import MAX_TOKENS, brief, demo_prompts, thorough
-from prism_bench.speed.shapes import DEFAULT_MODEL
+from prism_bench.speed.sizes import DEFAULT_MODEL
 from prism_infer import Policy, Sampling
-from prism_infer.policy.config import Weights
+from prism_infer.internal import Weights
 from prism_train import TrainConfig, Trainer
-from prism_train.display.plots import COLOURS, panels
-from prism_train.display.tables import Table
-from prism_train.rollout.trial import try_policy
+from prism_train.internal import COLOURS, Table, panels, try_policy
 
 REWARDS = {"brief": brief, "thorough": thorough}
 THOROUGH_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)

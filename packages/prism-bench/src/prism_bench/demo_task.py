@@ -8,7 +8,7 @@ from typing import Any
 from datasets import Dataset
 
 from prism_rewards import bounded, completion_text
-from prism_rewards.convention import Completion
+from prism_rewards.internal import Completion
 
 MAX_TOKENS = 60
 MIN_WORDS = 5

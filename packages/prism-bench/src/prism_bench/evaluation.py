@@ -9,27 +9,12 @@ from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
-from transformers.utils import cached_file
 
 from prism_infer import Policy, Sampling
-from prism_infer.errors import blame
-from prism_infer.model.loading import Location
-from prism_infer.policy.config import Weights
-from prism_infer.policy.storage import CONFIG, write_atomically
+from prism_infer.internal import Weights, write_atomically
 from prism_rewards import Reward
-from prism_rewards.references import import_reference
-from prism_train.data.prompts import Prompts, prompt_limit
-from prism_train.display.estimates import standard_error
-from prism_train.rollout.trial import try_policy
-
-
-def load_any(source: Location, **options: Any) -> Policy:
-    """A run folder, a policy or a plain model, local or on the hub."""
-    with blame(f"cannot load {str(source)!r} (a folder or a hub id)"):
-        is_policy = (Path(source) / "run.json").exists() or cached_file(
-            source, CONFIG, _raise_exceptions_for_missing_entries=False
-        )
-    return Policy.from_pretrained(source, **options) if is_policy else Policy.from_base(source, **options)
+from prism_rewards.internal import import_reference
+from prism_train.internal import Prompts, prompt_limit, standard_error, try_policy
 
 
 def mean_reward(row: Mapping[str, Any], text: str, rewards: Mapping[str, float | None]) -> dict[str, float | None]:

@@ -11,13 +11,12 @@ from datasets import Dataset
 from prism_bench import machine
 from prism_bench.speed.decode import decoding_table, measure_decoding
 from prism_bench.speed.shapes import model_to_time, random_prompts
-from prism_bench.speed.train import Sizes, against_trl
-from prism_core import mix, token_logprobs
+from prism_bench.speed.sizes import Sizes
+from prism_bench.speed.train import against_trl
+from prism_core import compose_logits, token_logprobs
 from prism_infer import Policy, Request, Sampling
 from prism_train import TrainConfig, Trainer
-from prism_train.run.folder import RunFolder
-
-PARTS = ("check", "decode", "train")
+from prism_train.internal import RunFolder
 
 
 @torch.no_grad()
@@ -38,7 +37,8 @@ def decoding_error(shape: str, device: torch.device, dtype: torch.dtype, *, comp
         end, ids = len(request.prompt_ids), torch.tensor([*request.prompt_ids, *out.token_ids], device=device)
         embeddings = policy.model.get_input_embeddings()(ids[:-1]).repeat(len(policy.offsets), 1, 1)
         embeddings[:, end - 6 : end] += policy.scaled_offsets
-        logits = mix(policy.model(inputs_embeds=embeddings).logits[:, end - 1 :], torch.tensor(request.coefficients))
+        own = policy.model(inputs_embeds=embeddings).logits[:, end - 1 :]
+        logits = compose_logits(own[:-1], own[-1], request.coefficients[:-1], -request.coefficients[-1])
         gaps.append((token_logprobs(logits, ids[end:]).cpu() - torch.tensor(out.logprobs)).abs().max())
     return torch.stack(gaps).max().item()
 
@@ -85,7 +85,7 @@ def run_checks(device: torch.device, shape: str = "random-qwen2.5-0.5b", *, comp
     return all(passed)
 
 
-def main(parts: Sequence[str] = PARTS) -> bool:
+def main(parts: Sequence[str]) -> bool:
     if not torch.cuda.is_available():
         print("No GPU: skipped.")
         return True

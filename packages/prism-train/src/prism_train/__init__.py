@@ -1,9 +1,8 @@
-"""Data and rewards in, a trained policy out."""
+"""Data and rewards in, a trained policy out.
 
-from prism_train.data.tables import load_table
-from prism_train.jobs.distill import distill
-from prism_train.jobs.train import Trainer
-from prism_train.jobs.warm_start import warm_start
-from prism_train.settings.config import TrainConfig
+The names are listed in `__init__.pyi`. Each is imported on first use, so that commands can start without torch.
+"""
 
-__all__ = ["TrainConfig", "Trainer", "distill", "load_table", "warm_start"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -10,16 +10,14 @@ from typing import Any
 
 from datasets import Dataset
 
-from prism_bench.evaluation import evaluate, load_any
+from prism_bench.evaluation import evaluate
 from prism_bench.miniature.model import pretrain
 from prism_bench.speed.decode import measure_decoding
 from prism_infer import Sampling
-from prism_infer.policy.storage import write_atomically
+from prism_infer.internal import write_atomically
 from prism_rewards import load_reward
 from prism_train import TrainConfig, Trainer, load_table
-from prism_train.data.tables import hold_out
-from prism_train.jobs.warm_start import WarmStart
-from prism_train.run.folder import RunFolder
+from prism_train.internal import RunFolder, RunIdentity, WarmStart, hold_out, load_any
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,8 +32,21 @@ class Cell:
     @cached_property
     def name(self) -> str:
         model = self.model.name if isinstance(self.model, Cell) else self.model
-        digest = hashlib.sha256(json.dumps([self.kind, self.spec, model]).encode()).hexdigest()
-        return f"{self.kind}-{digest[:12]}"
+        key = self._run_key(str(model)) if "config" in self.spec else [self.spec, model]
+        return f"{self.kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12]}"
+
+    def _run_key(self, model: str) -> list[Any]:
+        """The same run as the trainer defines it, taken equally far, on the same device and with the same monitors."""
+        spec, settings = self.spec, self.spec["config"]
+        identity = RunIdentity(
+            kind=self.kind,
+            model=model,
+            model_revision=settings["model_revision"],
+            data=spec["data"],
+            rewards=[list(spec.get("rewards", {}).items()), spec.get("reward_files")],
+            settings=settings,
+        )
+        return [identity.fingerprint, settings["max_steps"], settings["use_cpu"], spec.get("monitors")]
 
 
 def load_rows(data: dict[str, Any]) -> Dataset:

@@ -6,7 +6,8 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ConfigDict, Field
 
-from prism_infer.errors import PrismError, blame
+from prism_infer import PrismError
+from prism_infer.internal import blame
 
 PACKAGE = Path(__file__).parent.parent
 

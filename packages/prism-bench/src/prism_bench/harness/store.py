@@ -15,8 +15,8 @@ import torch
 
 from prism_bench.harness import cells
 from prism_bench.harness.cells import Cell
-from prism_infer.policy.storage import write_atomically
-from prism_train.run.metrics import progress_bar
+from prism_infer.internal import write_atomically
+from prism_train.internal import progress_bar
 
 
 def _work(folder: Path, threads: int, launcher: Sequence[str]) -> None:

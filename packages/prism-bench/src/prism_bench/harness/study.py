@@ -16,11 +16,8 @@ from prism_bench.harness.profile import METHODS, EvalSet, Profile, Task, built_i
 from prism_bench.harness.store import Store
 from prism_bench.miniature import tasks as miniatures
 from prism_infer import PrismError
-from prism_rewards.references import reference_to
-from prism_train import TrainConfig
-from prism_train.display.estimates import Estimate
-from prism_train.jobs.warm_start import warm_start_config
-from prism_train.settings.recipe import Recipe, read_recipe
+from prism_rewards.internal import reference_to
+from prism_train.internal import Estimate, Recipe, read_recipe, warm_start_config
 
 
 @dataclass(frozen=True)
@@ -56,12 +53,6 @@ def _fingerprint(reference: str) -> str | None:
         with file.open("rb") as content:
             digest.update(hashlib.file_digest(content, "sha256").digest())
     return digest.hexdigest()[:16]
-
-
-def _config_fields(config: TrainConfig) -> dict[str, Any]:
-    """With defaults written out, so that a release that changes one does not reuse old cells."""
-    unimportant = {"output_dir", "progress", "save_total_limit"}
-    return {name: value for name, value in dataclasses.asdict(config).items() if name not in unimportant}
 
 
 class Study:
@@ -126,7 +117,7 @@ class Study:
             settings = {"settings": dict(self.profile.miniature), "files": _fingerprint(miniatures.__file__)}
             model = Cell("pretrain", "pretraining", settings)
         if recipe.config.warm_start_steps:
-            spec = {"data": self.training_data(recipe), "config": _config_fields(warm_start_config(recipe.config, ""))}
+            spec = {"data": self.training_data(recipe), "config": warm_start_config(recipe.config, "").resolved()}
             return Cell("warm", "warm start", spec, model)
         return model
 
@@ -151,7 +142,7 @@ class Study:
             changes["prefix_learning_rate"] = recipe.config.prefix_learning_rate * factor
         spec = {
             "data": self.training_data(recipe),
-            "config": _config_fields(dataclasses.replace(recipe.config, **changes)),
+            "config": dataclasses.replace(recipe.config, **changes).resolved(),
             "monitors": recipe.monitors,
             **self._rewards(recipe, variant.rewards),
         }

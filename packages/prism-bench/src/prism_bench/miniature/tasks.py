@@ -15,7 +15,7 @@ from datasets import Dataset
 
 from prism_bench.tasks.sources import Row, chat
 from prism_rewards import bounded, completion_text
-from prism_rewards.convention import Completion
+from prism_rewards.internal import Completion
 
 FILLER = [f" w{i}" for i in range(32)]
 FACTS = [f" fact{i}" for i in range(32)]

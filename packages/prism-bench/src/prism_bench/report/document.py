@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from matplotlib.figure import Figure as Plot
 
-from prism_train.display.tables import Table
+from prism_train.internal import Table
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from prism_bench.harness.profile import METHODS
 from prism_bench.harness.study import Measured, Study, Variant
 from prism_bench.report.document import Section
 from prism_infer import PrismError
-from prism_train.display.plots import COLOURS, panels
-from prism_train.display.tables import Table
+from prism_train.internal import COLOURS, Table, panels
 
 PARETO_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
 DOMINANT, OTHERS = 0.55, 0.25

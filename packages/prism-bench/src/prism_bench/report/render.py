@@ -9,7 +9,7 @@ from pathlib import Path
 from prism_bench import machine
 from prism_bench.harness.study import Measured
 from prism_bench.report.document import Section
-from prism_train.display.tables import markdown_text
+from prism_train.internal import markdown_text
 
 _READING = (
     "Cells are mean ± 95% interval: over seeds (Student's t), or over test rows where there is a single run. "

@@ -11,7 +11,7 @@ from prism_bench.report import figures
 from prism_bench.report.document import Section, paper_tables
 from prism_bench.speed.decode import decoding_table
 from prism_infer import PrismError
-from prism_train.display.tables import Table
+from prism_train.internal import Table
 
 _ABLATIONS: dict[str, tuple[str, dict[str, dict[str, Any]]]] = {
     "table4": (

@@ -11,11 +11,12 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from prism_bench import machine
-from prism_bench.speed.shapes import DEFAULT_MODEL, model_to_time, random_prompts
-from prism_core import mix
+from prism_bench.speed.shapes import model_to_time, random_prompts
+from prism_bench.speed.sizes import DEFAULT_MODEL
+from prism_core import compose_logits
 from prism_infer import Policy, Request, Sampling
-from prism_infer.model.loading import copy_model, folds, pick_device, pick_dtype
-from prism_train.display.tables import Table
+from prism_infer.internal import copy_model, folds, pick_device, pick_dtype
+from prism_train.internal import Table
 
 PREFIX_LENGTH = 6
 STOCK, SINGLE = "transformers generate, one policy", "ours, one branch"
@@ -31,7 +32,8 @@ def _stacked(model: PreTrainedModel, ids: Tensor, new_tokens: int, coefficients:
     branches, factors = len(coefficients), torch.tensor(coefficients, device=ids.device)
 
     def compose(_: Tensor, scores: Tensor) -> Tensor:
-        return mix(scores.unflatten(0, (branches, -1)).nan_to_num(neginf=-1e4), factors).repeat(branches, 1)
+        own = scores.unflatten(0, (branches, -1)).nan_to_num(neginf=-1e4)
+        return compose_logits(own[:-1], own[-1], factors[:-1], -factors[-1]).repeat(branches, 1)
 
     _generate(model, ids.repeat(branches, 1), new_tokens, logits_processor=LogitsProcessorList([compose]))
 

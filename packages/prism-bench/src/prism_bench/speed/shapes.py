@@ -4,18 +4,10 @@ import torch
 from tokenizers import Tokenizer, models
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerFast, Qwen2Config
 
-from prism_infer.model.loading import load_model
+from prism_bench.speed.sizes import SHAPES
+from prism_infer.internal import load_model
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 READABLE_IDS = 500
-
-# hidden size, MLP size, layers, query heads, key heads, vocabulary
-SHAPES = {
-    "random-tiny": (64, 128, 2, 4, 2, 512),
-    "random-qwen2.5-0.5b": (896, 4864, 24, 14, 2, 151936),
-    "random-qwen2.5-1.5b": (1536, 8960, 28, 12, 2, 151936),
-    "random-qwen2.5-3b": (2048, 11008, 36, 16, 2, 151936),
-}
 
 
 def model_to_time(

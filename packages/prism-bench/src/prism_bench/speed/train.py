@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
@@ -16,35 +16,14 @@ import torch
 from datasets import Dataset
 
 from prism_bench import machine
-from prism_bench.speed.shapes import DEFAULT_MODEL, READABLE_IDS, model_to_time, random_prompts
+from prism_bench.speed.shapes import READABLE_IDS, model_to_time, random_prompts
+from prism_bench.speed.sizes import Sizes
 from prism_infer import PrismError
-from prism_infer.model.loading import pick_device, pick_dtype
+from prism_infer.internal import pick_device, pick_dtype
 from prism_train import TrainConfig, Trainer
-from prism_train.display.tables import Table
-from prism_train.run.folder import RunFolder
+from prism_train.internal import RunFolder, Table
 
 Timing = tuple[float, float, float]  # seconds a step, peak GB, mean completion length
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """What every trainer is given. Each takes one group per forward pass.
-
-    Args:
-        model: A hub id, a folder, or a shape such as random-qwen2.5-1.5b.
-        steps: Timed after one warm-up step; the median counts.
-    """
-
-    model: str = DEFAULT_MODEL
-    prompt_tokens: int = 512
-    completion_tokens: int = 32
-    prompts: int = 2
-    generations: int = 8
-    rewards: int = 3
-    lora_rank: int = 8
-    gradient_checkpointing: bool = False
-    steps: int = 2
-    dtype: str = "auto"
 
 
 def _inputs(sizes: Sizes) -> tuple[Dataset, dict[str, Callable[..., list[float]]]]:

@@ -15,9 +15,9 @@ from huggingface_hub import cached_assets_path
 
 from prism_bench.tasks.bfcl_check import Key, exactly
 from prism_bench.tasks.sources import Row, build
-from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import Location
-from prism_rewards.builtin.tools import Call
+from prism_infer import PrismError
+from prism_infer.internal import Location, blame
+from prism_rewards.internal import Call
 
 VERSION = "2025.8.6.2"  # the last release with v3 data
 CATEGORIES = {

@@ -7,7 +7,7 @@ be left out), and its `schema`. Without a schema, values are compared but types 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prism_rewards.builtin.tools import Call
+from prism_rewards.internal import Call
 
 Key = Sequence[Mapping[str, Any]]
 

@@ -9,10 +9,10 @@ from typing import Any
 from datasets import Dataset
 
 from prism_bench.tasks.sources import Row, build, chat, upstream_rows
-from prism_infer.model.loading import Location
+from prism_infer.internal import Location
 from prism_rewards import completion_text
-from prism_rewards.convention import Completion
-from prism_train.data.tables import data_files, splits_in
+from prism_rewards.internal import Completion
+from prism_train.internal import data_files, splits_in
 
 ALPACA_TEST_ROWS = 512
 

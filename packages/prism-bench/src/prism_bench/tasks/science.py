@@ -13,7 +13,7 @@ from typing import Any
 from datasets import Dataset
 
 from prism_bench.tasks.sources import Row, build, chat, upstream_rows
-from prism_infer.model.loading import Location
+from prism_infer.internal import Location
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import datasets
 from datasets import Dataset
 
-from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import Location
-from prism_train.data.tables import data_files, read_file
+from prism_infer import PrismError
+from prism_infer.internal import Location, blame
+from prism_train.internal import data_files, read_file
 
 Row = dict[str, Any]
 

@@ -8,9 +8,8 @@ from datasets import Dataset
 
 from prism_bench.tasks.bfcl_check import accepts, exactly
 from prism_bench.tasks.sources import Row, build, upstream_rows
-from prism_infer.model.loading import Location
-from prism_rewards.builtin.tools import Call, parse_call
-from prism_rewards.convention import between
+from prism_infer.internal import Location
+from prism_rewards.internal import Call, between, parse_call
 
 _URL = "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13e/dataset/rlla_4k/{}.parquet"
 

@@ -1,94 +1,94 @@
-"""Where the methods differ: which mixture samples each prompt, and how rewards become advantages."""
+"""What the trainer asks of an algorithm. Subclass `Algorithm` or `BranchedAlgorithm` to bring your own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from prism_core import (
-    gdpo_advantages,
-    group_advantages,
-    group_variance,
-    mixture_alpha,
-    negative_advantages,
-    pooled_advantages,
-    product_advantages,
-    sample_weights,
-    sum_advantages,
-)
-from prism_infer.engine.request import derive_seed
-from prism_infer.errors import PrismError
-from prism_infer.policy.config import make_branches, normalize_weights
-from prism_rewards import Reward, bounds_of
+from prism_core import mixture_alpha, sample_weights
+from prism_infer import Branch
+from prism_infer.internal import derive_seed, make_branches, normalize_weights
+from prism_rewards import Reward
 from prism_train.settings.config import TrainConfig
 
 
-class Method:
-    def __init__(self, config: TrainConfig, rewards: Mapping[str, Reward]) -> None:
-        self._config, self._names = config, list(rewards)
-        self._bounds = [bounds_of(reward) for reward in rewards.values()]
-        prism = config.method == "prism"
-        self._steers = prism and not config.shared_positive
-        self.branches = make_branches(self._names, shared=not self._steers, negative=prism and config.negative_branch)
-        self._negative = self.branches[-1].role == "negative"
+class Algorithm(ABC):
+    """Trains an ordinary policy, with a single branch. Only `advantages` must be written.
+
+    Every rank has its own copy and sees the whole step, so the copies stay equal as long as any random draw is
+    seeded by the step. Tensors are float64, on the CPU.
+    """
+
+    config: TrainConfig
+    reward_names: list[str]
+    reward_weights: list[float]  # as the config gives them, and 1 each if it does not
+    branches: tuple[Branch, ...]
+
+    def setup(self, config: TrainConfig, rewards: Mapping[str, Reward]) -> None:
+        """Called once, before the model loads. Extend it to check settings or to size your state."""
+        self.config, self.reward_names = config, list(rewards)
         given = dict.fromkeys(rewards, 1.0) if config.reward_weights is None else config.reward_weights
-        self._shares = normalize_weights(given, self._names)
-        self._weights = [given[name] for name in self._names]
-        self.default_weights = dict(zip(self._names, self._shares, strict=True)) if self._steers else {}
-        if config.num_generations < 2:
-            raise PrismError("num_generations must be 2 or more, since advantages compare a prompt's completions")
-        if config.method == "grpo-product" and None in self._bounds:
-            raise PrismError(
-                f"grpo-product needs the range of reward {self._names[self._bounds.index(None)]!r}: "
-                "use prism_rewards.bounded, or `bounds: [low, high]` or `bounds: sigmoid` in a recipe"
-            )
+        self._shares = normalize_weights(given, self.reward_names)
+        self.reward_weights = [given[name] for name in rewards]
+        self.branches = make_branches(self.reward_names, shared=True, negative=False)
 
-    def coefficients(self, step: int) -> Tensor:
-        """The mixture that samples each of the step's prompts, on all ranks. -> [B,K]."""
-        config, prompts, branches = self._config, self._config.prompts_per_step, len(self.branches)
-        places = torch.arange((step - 1) * prompts, step * prompts)
-        if config.individual_rollouts:
-            return torch.eye(branches)[places % branches]
-        weights = torch.tensor(self._shares if self._steers else [1.0]).expand(prompts, -1)
-        if self._steers and config.weight_concentration:
-            seed = derive_seed(config.seed, "weights", step)
-            drawn = sample_weights(prompts, len(self._names), config.weight_concentration, seed=seed)
-            share = config.default_weight_share
-            at_default = ((places.double() + 1) * share).floor() > (places.double() * share).floor()  # evenly spread
-            weights = torch.where(at_default[:, None], weights, drawn)
-        if not self._negative:
-            return weights
-        return torch.cat([mixture_alpha(weights, config.gamma), torch.full((prompts, 1), -config.gamma)], 1)
+    @property
+    def default_weights(self) -> dict[str, float]:
+        """What the saved policy decodes at, if it has a branch per reward."""
+        steers = self.branches[0].role == "reward"
+        return dict(zip(self.reward_names, self._shares, strict=True)) if steers else {}
 
-    def advantages(self, rewards: Tensor, coefficients: Tensor, memory: dict[str, Tensor]) -> Tensor:
-        """From all ranks' rewards [B,G,N]: [B,G,K] for `branch`, else [B,G,1]. `memory` lasts from step to step."""
-        config = self._config
-        match config.rule:
-            case "grpo-sum":
-                return sum_advantages(rewards, self._weights)[..., None]
-            case "grpo-product":
-                return product_advantages(self._to_unit(rewards))[..., None]
-            case "gdpo":
-                return gdpo_advantages(rewards, self._weights)[..., None]
-            case "frontier":
-                variance = memory.get("variance", 0) + group_variance(rewards)
-                memory["variance"], memory["steps"] = variance, memory.get("steps", 0) + torch.tensor(1)
-                alpha = coefficients[:, : len(self._names)]
-                return pooled_advantages(rewards, alpha, variance / memory["steps"])[..., None]
-        own = group_advantages(rewards)
-        columns = [own if self._steers else gdpo_advantages(rewards, self._weights)[..., None]]
-        if self._negative:
-            columns.append(negative_advantages(own, config.negative_weighting, mask=~rewards.isnan())[..., None])
-        advantages = torch.cat(columns, -1)
-        # A branch then learns from 1/K of the tokens, and the loss is still divided by all of them.
-        return advantages * coefficients[:, None] * len(self.branches) if config.individual_rollouts else advantages
+    def weights(self, step: int) -> Tensor:
+        """The trade-off at which each of the step's prompts is sampled. Steps count from 1. -> [B,N]."""
+        return torch.tensor(self.reward_weights, dtype=torch.float64).expand(self.config.prompts_per_step, -1)
 
-    def _to_unit(self, rewards: Tensor) -> Tensor:
-        columns = []
-        for name, bounds, values in zip(self._names, self._bounds, rewards.unbind(-1), strict=True):
-            assert bounds is not None
-            unit = values.sigmoid() if bounds == "sigmoid" else (values - bounds[0]) / (bounds[1] - bounds[0])
-            if (outside := (unit < -1e-6) | (unit > 1 + 1e-6)).any():
-                raise PrismError(f"reward {name!r} returned {values[outside][0]:g}, outside its bounds {bounds}")
-            columns.append(unit.clamp(0, 1))
-        return torch.stack(columns, -1)
+    def coefficients(self, weights: Tensor) -> Tensor:
+        """Each branch's factor in the mixture at `weights`. -> [B,K]."""
+        return torch.ones(len(weights), 1)
+
+    @abstractmethod
+    def advantages(self, rewards: Tensor, weights: Tensor) -> Tensor:
+        """From the step's rewards [B,G,N], with NaN where one is missing, and the `weights` that sampled it.
+
+        Returns:
+            [B,G] to train the policy that sampled, or [B,G,K] to train each branch on its own advantage.
+        """
+
+    def state_dict(self) -> dict[str, Any]:
+        """The attributes that last from step to step, for checkpoints: tensors, numbers, strings, lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        vars(self).update(state)
+
+
+class BranchedAlgorithm(Algorithm):
+    """Trains a policy that can be steered: a branch per reward, and a negative one."""
+
+    def setup(self, config: TrainConfig, rewards: Mapping[str, Reward]) -> None:
+        super().setup(config, rewards)
+        self.branches = make_branches(self.reward_names, negative=config.negative_branch)
+
+    def weights(self, step: int) -> Tensor:
+        """The default weights for `default_weight_share` of the prompts, evenly spread, and a draw for the rest."""
+        config, places = self.config, self.places(step).double()
+        default = torch.tensor(self._shares).expand(len(places), -1)
+        if not config.weight_concentration:
+            return default.double()
+        seed, share = derive_seed(config.seed, "weights", step), config.default_weight_share
+        drawn = sample_weights(len(places), len(self.reward_names), config.weight_concentration, seed=seed)
+        at_default = ((places + 1) * share).floor() > (places * share).floor()
+        return torch.where(at_default[:, None], default, drawn).double()
+
+    def coefficients(self, weights: Tensor) -> Tensor:
+        """α = (1 + γ)·w and then −γ, for `weights` that sum to 1."""
+        if not self.config.negative_branch:
+            return weights.float()
+        gamma = self.config.gamma
+        return torch.cat([mixture_alpha(weights.float(), gamma), torch.full((len(weights), 1), -gamma)], 1)
+
+    def places(self, step: int) -> Tensor:
+        """How many prompts of the run come before each of the step's. -> [B]."""
+        return torch.arange((step - 1) * self.config.prompts_per_step, step * self.config.prompts_per_step)

@@ -10,9 +10,8 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from prism_infer.errors import PrismError
-from prism_infer.model.loading import context_length
-from prism_infer.prompts.encoding import encode_prompt
+from prism_infer import PrismError
+from prism_infer.internal import context_length, encode_prompt
 
 logger = logging.getLogger("prism")
 

@@ -12,37 +12,13 @@ from typing import Any
 import datasets
 from datasets import Dataset
 
-from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import Location
-from prism_rewards.references import import_reference
+from prism_infer import PrismError
+from prism_infer.internal import Location, blame
+from prism_rewards.internal import import_reference
+from prism_train.data.files import FORMATS, check_source, data_files, format_of
+from prism_train.settings.recipe import Data
 
-_BUILDERS = {".jsonl": "json", ".json": "json", ".csv": "csv", ".parquet": "parquet"}
 _VISIBLE = re.compile(r"\S")
-_SPLITS = {"train", "validation", "test"}
-
-
-def _builder(path: Path) -> str | None:
-    return _BUILDERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-
-
-def _words(name: Path) -> set[str]:
-    return set(re.split(r"[^a-z]+", name.as_posix().lower()))
-
-
-def splits_in(name: Path) -> set[str]:
-    return _words(name) & _SPLITS
-
-
-def data_files(source: Path, split: str) -> list[Path]:
-    """A file itself. Of a folder, the data files named after `split`, or all if none is named after any split."""
-    if source.is_file():
-        return [source]
-    names = [path.relative_to(source) for path in sorted(source.rglob("*")) if _builder(path)]
-    names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-    has_splits = any(map(splits_in, names))
-    if files := [source / name for name in names if not has_splits or split in _words(name)]:
-        return files
-    raise PrismError(f"{source} has no {', '.join(_BUILDERS)} file for the split {split!r}")
 
 
 def _read_json(path: Path) -> Dataset:
@@ -60,9 +36,9 @@ def _read_json(path: Path) -> Dataset:
 
 
 def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
-    builder = _builder(path)
+    builder = format_of(path)
     if builder is None:
-        raise PrismError(f"cannot tell the format of {path}; its name must end in one of {', '.join(_BUILDERS)}")
+        raise PrismError(f"cannot tell the format of {path}; its name must end in one of {', '.join(FORMATS)}")
     if not path.stat().st_size:
         raise PrismError(f"{path} is empty")
     options: dict[str, Any] = {}
@@ -87,6 +63,7 @@ def load_table(
 
     `options` go to the loader, or to `datasets.load_dataset` for a hub id.
     """
+    check_source(source)
     path = Path(source).expanduser()
     if path.exists():
         if options:
@@ -97,8 +74,6 @@ def load_table(
     elif ":" in str(source):
         with blame(f"the loader {source} failed"):
             table = import_reference(str(source))(**options, **({"split": split} if split else {}))
-    elif _builder(path):
-        raise PrismError(f"there is no file {path}")
     else:
         with blame(f"{str(source)!r} is not a file or folder, and cannot be fetched as a hub id"):
             table = datasets.load_dataset(str(source), split=split or "train", **options)
@@ -112,6 +87,15 @@ def load_table(
             table = table.rename_column("prompt", "original_prompt")
         table = table.rename_column(prompt_column, "prompt")
     return table
+
+
+def load_data(data: Data) -> tuple[Dataset | None, Dataset | None]:
+    """A recipe's training rows and its held-out ones."""
+    train, held_out = (
+        load_table(source, prompt_column=data.prompt_column, **options) if source else None
+        for source, options in ((data.dataset, data.dataset_args), (data.eval_dataset, data.eval_dataset_args))
+    )
+    return train, held_out
 
 
 def hold_out(table: Dataset, count: int) -> tuple[Dataset, Dataset]:

@@ -9,35 +9,36 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import torch
 from datasets import Dataset
 
 from prism_infer import Policy, PrismError
-from prism_infer.errors import blame
-from prism_infer.model.loading import Location
-from prism_infer.model.lora import ADAPTER_WEIGHTS
-from prism_infer.model.packing import Group
-from prism_infer.policy.config import Weights
-from prism_infer.policy.storage import PREFIXES, locate, read_config, write_atomically
+from prism_infer.internal import (
+    ADAPTER_WEIGHTS,
+    PREFIXES,
+    Group,
+    Location,
+    Weights,
+    blame,
+    locate,
+    read_config,
+    write_atomically,
+)
 from prism_rewards import RewardSpec, load_reward
 from prism_train.data.tables import hold_out
+from prism_train.learner.frozen import Frozen
 from prism_train.learner.learner import Learner
-from prism_train.learner.objectives import Frozen, Imitate, Objective
+from prism_train.learner.micro_batch import micro_batches
+from prism_train.learner.objectives import Imitate
+from prism_train.learner.routing import Forward
 from prism_train.rollout.rollouts import Rollouts
-from prism_train.rollout.sampling import as_groups, sample
 from prism_train.rollout.trial import try_policy
 from prism_train.run.loop import Loop
 from prism_train.run.metrics import completion_metrics
 from prism_train.run.saved import EVAL_PROMPTS, SavedRun
 from prism_train.settings.config import TrainConfig
+from prism_train.settings.distillation import DISTILL_DEFAULTS, DISTILL_LORA_LEARNING_RATE
 
-DEFAULTS: dict[str, Any] = {
-    "max_steps": 24,
-    "prompts_per_step": 16,
-    "num_generations": 1,
-    "lr_scheduler_type": "linear",
-}
-LORA_LEARNING_RATE = 1e-3
+SLICE_PROMPTS = 4  # a lone reply is too few tokens for efficient matrix products
 REPORT_PROMPTS = 128
 
 
@@ -45,7 +46,6 @@ class Distiller(Loop):
     """The student starts as the teacher's backbone, so it has only the offsets' effect to learn."""
 
     kind = "distill"
-    slice_prompts = 4  # a lone reply is too few tokens for efficient matrix products
 
     def __init__(
         self, teacher: Path, weights: Weights, gamma: float | None, dataset: Dataset, config: TrainConfig
@@ -53,8 +53,9 @@ class Distiller(Loop):
         self.teacher_config = read_config(teacher)
         self.coefficients = self.teacher_config.coefficients(weights, gamma)
         super().__init__(teacher, dataset, config)
-        self.identity["coefficients"] = self.coefficients
-        self.identity["teacher's offsets"] = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
+        offsets = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
+        others = {"coefficients": self.coefficients, "teacher's offsets": offsets}
+        self.identity = dataclasses.replace(self.identity, others=others)
 
     def architecture(self) -> tuple[str, str | None]:
         teacher = self.teacher_config
@@ -64,18 +65,19 @@ class Distiller(Loop):
         cluster, trust = self.cluster, self.config.trust_remote_code
         return Policy.from_pretrained(source, dtype=cluster.dtype, device=cluster.device, trust_remote_code=trust)
 
-    def start(self) -> tuple[Policy, Objective]:
+    def start(self) -> Learner:
         loaded = self.load(self.model)
-        teacher = Frozen(dataclasses.replace(loaded, model=self.frozen_copy(loaded.model)), self.config.temperature)
-        return Policy.from_model(loaded.model, self.tokenizer), Imitate(teacher, self.coefficients)
+        teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
+        objective = Imitate(Frozen(teacher, self.coefficients, self.config.temperature))
+        student = Policy.from_model(loaded.model, self.tokenizer)
+        return Learner(student, objective, self.config, self.cluster, slice_prompts=SLICE_PROMPTS)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
-        config = self.config
-        numbers = self.prompts.for_step(step, config.prompts_per_step, config.seed)
-        with self.timed("sample"):
-            groups = sample(self, learner, self.prompts, numbers, None, config.num_generations, purpose=step)
-        self.metrics |= completion_metrics([completion for group in groups for completion in group])
-        return Rollouts.unweighted(as_groups(self.prompts, numbers, groups, self.cluster.share(range(len(numbers)))))
+        numbers = self.prompts.for_step(step, self.config.prompts_per_step, self.config.seed)
+        with self.timed("sample"), learner.policy() as student:
+            samples = self.sampler.groups(student, self.prompts, numbers, step)
+        self.metrics |= completion_metrics(samples.completions)
+        return samples.rollouts(self.cluster)
 
 
 def distill(
@@ -104,9 +106,9 @@ def distill(
         raise PrismError(f"distilling {policy} needs two or more prompts; give a dataset")
     if eval_dataset is None:
         dataset, eval_dataset = hold_out(dataset, min(REPORT_PROMPTS, max(1, len(dataset) // 10)))
-    settings = DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
+    settings = DISTILL_DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
     if settings.get("lora_rank") != 0:
-        settings.setdefault("learning_rate", LORA_LEARNING_RATE)
+        settings.setdefault("learning_rate", DISTILL_LORA_LEARNING_RATE)
     loop = Distiller(teacher, weights, gamma, dataset, TrainConfig(output_dir=str(out / "run"), **settings))
     held_out = loop.encode(eval_dataset)
     rows = {number: held_out.row(number) for number in held_out.numbers[:REPORT_PROMPTS]}
@@ -141,13 +143,11 @@ def _compare(
         "student": try_policy(student, rows, rewards, sampling, **options),
     }
     groups = [Group(trial.prompt_ids, [trial.completion.token_ids]) for trial in trials["student"]]
-    objective, frozen = (
-        Imitate(Frozen(teacher, config.temperature), loop.coefficients),
-        Frozen(student, config.temperature),
-    )
-    batches = Rollouts.unweighted(groups).split(len(groups), 1, loop.cluster.device)
-    with torch.no_grad():
-        total = sum(objective(batch, frozen.features(batch)[None], frozen.head)["loss"].item() for batch in batches)
+    objective = Imitate(Frozen(teacher, loop.coefficients, config.temperature))
+    frozen = Frozen(student, (1.0,), config.temperature)
+    batches = micro_batches(Rollouts.unweighted(groups), len(groups), 1, loop.cluster.device)
+    passes = (Forward(batch, frozen.features(batch)[None], frozen.head, has_negative=False) for batch in batches)
+    total = sum(objective(forward)["loss"].item() for forward in passes)
     report: dict[str, Any] = {"prompts": len(rows), "kl_per_token": total / sum(len(batch.tokens) for batch in batches)}
     for name, results in trials.items():
         scored = {reward: [t.rewards[reward] for t in results if t.rewards[reward] is not None] for reward in rewards}

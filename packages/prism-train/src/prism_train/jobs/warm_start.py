@@ -1,39 +1,34 @@
 """A short supervised run that teaches a small model a reply format before RL."""
 
-import dataclasses
 from pathlib import Path
+from typing import Any
 
 from datasets import Dataset
 
 from prism_infer import Policy, PrismError
-from prism_infer.model.loading import Location
-from prism_infer.model.packing import Group
+from prism_infer.internal import Group, Location
 from prism_rewards import completion_text
 from prism_train.learner.learner import Learner
-from prism_train.learner.objectives import Objective, supervise
+from prism_train.learner.objectives import supervise
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.run.loop import Loop
-from prism_train.settings.config import FREE_SETTINGS, TrainConfig
-
-# No setting of the RL method is among these, so every method gets the same warm start.
-_INHERITED = FREE_SETTINGS - {"output_dir", "max_steps", "report_to"} | {
-    *("seed", "prompts_per_step", "max_prompt_length", "max_completion_length", "overlong_prompts", "dtype"),
-    *("lora_rank", "lora_alpha", "lora_target_modules", "model_revision", "distributed", "warm_start_column"),
-}
+from prism_train.settings.config import FREE, WARM, TrainConfig, tagged
 
 
 def warm_start_config(config: TrainConfig, output_dir: Location) -> TrainConfig:
-    inherited = {name: value for name, value in dataclasses.asdict(config).items() if name in _INHERITED}
+    """It inherits no setting of the RL method, so every method gets the same warm start."""
+    inherited = {name: getattr(config, name) for name in tagged(FREE) | tagged(WARM)}
     if (config.gradient_accumulation_steps or 1) > 1:  # it was chosen for groups, and here a prompt has one reply
         inherited["gradient_accumulation_steps"] = None
-    return TrainConfig(
-        output_dir=str(output_dir),
-        max_steps=config.warm_start_steps,
-        learning_rate=config.warm_start_learning_rate,
-        lr_scheduler_type="linear",
-        num_generations=1,
-        **inherited,
-    )
+    own: dict[str, Any] = {
+        "output_dir": str(output_dir),
+        "max_steps": config.warm_start_steps,
+        "learning_rate": config.warm_start_learning_rate,
+        "lr_scheduler_type": "linear",
+        "num_generations": 1,
+        "report_to": (),
+    }
+    return TrainConfig(**inherited | own)
 
 
 class WarmStart(Loop):
@@ -52,9 +47,10 @@ class WarmStart(Loop):
             ids = self.tokenizer(completion_text(replies[number]), add_special_tokens=False)["input_ids"]
             self._targets[number] = [*ids, self.tokenizer.eos_token_id][: config.max_completion_length]
 
-    def start(self) -> tuple[Policy, Objective]:
+    def start(self) -> Learner:
         cluster = self.cluster
-        return Policy.from_base(self.model, dtype=cluster.dtype, device=cluster.device, **self.hub_options), supervise
+        policy = Policy.from_base(self.model, dtype=cluster.dtype, device=cluster.device, **self.hub_options)
+        return Learner(policy, supervise, self.config, cluster)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
         numbers = self.cluster.share(self.prompts.for_step(step, self.config.prompts_per_step, self.config.seed))

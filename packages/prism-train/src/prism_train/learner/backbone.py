@@ -14,9 +14,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import copy_model
-from prism_infer.model.lora import Adapter, merged_weight, round_unbiased
+from prism_infer import PrismError
+from prism_infer.internal import Adapter, blame, copy_model, merged_weight, round_unbiased
 from prism_train.learner.backends import trainable
 from prism_train.settings.config import TrainConfig
 

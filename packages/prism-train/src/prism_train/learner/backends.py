@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from prism_infer.errors import PrismError
+from prism_infer import PrismError
 from prism_train.ranks.cluster import Cluster
 from prism_train.settings.config import TrainConfig
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prism_infer.model.loading import folds
+from prism_infer.internal import folds
 
 # From a chunk's log-probs [rows,V], which it may overwrite, to a value per row and its gradient in the logits.
 Target = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
@@ -48,6 +48,10 @@ class Head(nn.Module):
         output = model.get_output_embeddings() if folds(model) else None  # other models' features are logits already
         self.weight, self.bias = getattr(output, "weight", None), getattr(output, "bias", None)
         self.temperature, self.dtype = temperature, dtype
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """For the forward pass whose features this head will read."""
+        return torch.autocast(device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def values(self, features: Tensor, target: Target, trained: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """`target`'s value for each row of `features` [rows,F], differentiable. -> [rows].

@@ -1,40 +1,119 @@
-"""The module that DDP or DeepSpeed wraps. Its forward pass keeps the negative branch's gradient off the backbone."""
+"""The negative branch moves only its prefix (the paper's Equations 16 and 17).
+
+Its gradient could reach what the branches share in three ways. All three are closed here, and nowhere else:
+
+1. Through the backbone. `RoutedLoss` runs the negative branch apart, and asks for its offsets' gradient alone.
+2. Through the output head. `Forward` lets the head's weights learn from the positive branches' features only.
+3. Through clipping, where a large negative gradient would shrink everyone's step. `Offsets` clips branch by branch.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prism_infer.model.loading import folds
-from prism_infer.model.packing import packed_forward
-from prism_train.learner.head import Head
-from prism_train.learner.objectives import Objective
-from prism_train.rollout.rollouts import MicroBatch
+from prism_infer.internal import compose_branches, folds, packed_forward
+from prism_train.learner.backends import make_optimizer
+from prism_train.learner.head import Head, logprob_of
+from prism_train.learner.micro_batch import MicroBatch
+from prism_train.ranks.cluster import Cluster
+from prism_train.settings.config import TrainConfig
 
 
-class AsymmetricLoss(nn.Module):
-    def __init__(self, model: PreTrainedModel, head: Head, objective: Objective, *, has_negative: bool) -> None:
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """A forward pass as objectives see it. Whatever loss they build from its log-probs is routed."""
+
+    batch: MicroBatch
+    features: Tensor  # [K,T,F]
+    head: Head
+    has_negative: bool
+
+    @cached_property
+    def mixture(self) -> Tensor:
+        """The features of the policy that sampled. -> [T,F]."""
+        return compose_branches(self.features, self.batch.coefficients, has_negative=self.has_negative)
+
+    @property
+    def positives(self) -> int:
+        return len(self.features) - self.has_negative
+
+    def branch_logprobs(self) -> Tensor:
+        """Of each token under each branch. -> [K,T]."""
+        is_positive = self.features.new_ones(self.features.shape[:2], dtype=torch.float32)
+        is_positive[self.positives :] = 0
+        flat, share = self.features.flatten(0, 1), is_positive.flatten()
+        target = logprob_of(self.batch.tokens.repeat(len(self.features)))
+        return self.head.values(flat, target, trained=(flat.detach() * share[:, None], share)).view_as(is_positive)
+
+    def mixture_logprobs(self) -> Tensor:
+        """Of each token under the mixture. -> [T]."""
+        alpha = self.batch.coefficients[: self.positives]
+        positive_part = compose_branches(self.features[: self.positives].detach(), alpha, has_negative=False)
+        return self.head.values(self.mixture, logprob_of(self.batch.tokens), trained=(positive_part, alpha.sum(0)))
+
+
+# From a forward pass to named values. For an update they are sums over tokens, and "loss" is minimised.
+Objective = Callable[[Forward], dict[str, Tensor]]
+
+
+class RoutedLoss(nn.Module):
+    """The module that DDP or DeepSpeed wraps."""
+
+    def __init__(self, model: PreTrainedModel, head: Head, *, has_negative: bool) -> None:
         super().__init__()
-        self.model, self.head, self.objective, self.has_negative = model, head, objective, has_negative
+        self.model, self.head, self.has_negative = model, head, has_negative
 
-    def forward(self, batch: MicroBatch, offsets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """A surrogate whose gradient is the update, and the objective's sums. `offsets` is [K,P,D], scaled."""
-        with torch.autocast(offsets.device.type, torch.bfloat16, enabled=self.head.dtype == torch.bfloat16):
+    def forward(self, batch: MicroBatch, offsets: Tensor, objective: Objective) -> dict[str, Tensor]:
+        """The objective's values. The gradient of "loss" is the update. `offsets` is [K,P,D], scaled."""
+        with self.head.autocast(offsets.device):
             if not self.has_negative:
-                sums = self.objective(batch, batch.features(self.model, offsets), self.head)
-                return sums["loss"], _detached(sums)
-            leaf = offsets[-1:].detach().clone().requires_grad_()
-            if folds(self.model):
-                positive, stems = packed_forward(self.model, batch.packing, offsets[:-1], keep=batch.packing.stem_count)
-                negative, _ = packed_forward(self.model, batch.packing, leaf, stems=stems)
-            else:
-                positive, negative = batch.features(self.model, offsets[:-1]), batch.features(self.model, leaf)
-            cut = negative.detach().requires_grad_()
-            sums = self.objective(batch, torch.cat([positive, cut]), self.head)
+                return objective(Forward(batch, batch.features(self.model, offsets, training=True), self.head, False))
+            negative_offsets = offsets[-1:].detach().clone().requires_grad_()
+            positive, negative = self._features_apart(batch, offsets[:-1], negative_offsets)
+            cut = negative.detach().requires_grad_()  # the loss's own backward pass stops here
+            values = objective(Forward(batch, torch.cat([positive, cut]), self.head, True))
+        if not torch.is_grad_enabled():
+            return values
         # Here and not on the engine's output, where it would fire DeepSpeed's backward hooks and skew the update.
-        (at_features,) = torch.autograd.grad(sums["loss"], cut, retain_graph=True)
-        (at_offsets,) = torch.autograd.grad(negative, leaf, at_features)
-        return sums["loss"] + (offsets[-1:] * at_offsets).sum(), _detached(sums)
+        (at_features,) = torch.autograd.grad(values["loss"], cut, retain_graph=True)
+        (at_offsets,) = torch.autograd.grad(negative, negative_offsets, at_features)
+        carrier = ((offsets[-1:] - offsets[-1:].detach()) * at_offsets).sum()  # 0, with `at_offsets` as its gradient
+        return values | {"loss": values["loss"] + carrier}
+
+    def _features_apart(self, batch: MicroBatch, positive: Tensor, negative: Tensor) -> tuple[Tensor, Tensor]:
+        """In two passes. The second takes the stems from the first, as constants."""
+        model = self.model
+        if not folds(model):
+            return batch.features(model, positive), batch.features(model, negative)
+        features, stems = packed_forward(model, batch.packing, positive, keep=batch.packing.stem_count, training=True)
+        return features, packed_forward(model, batch.packing, negative, stems=stems, training=True)[0]
 
 
-def _detached(sums: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value.detach() for name, value in sums.items()}
+class Offsets:
+    """The branches' offsets [K,P,D], with their own optimizer.
+
+    They stay outside the wrapped module, where they would share its clipping and DeepSpeed would round them to
+    bfloat16. A lone branch is an ordinary model, and its offsets stay zero.
+    """
+
+    def __init__(self, start: Tensor, config: TrainConfig, cluster: Cluster) -> None:
+        self.values = nn.Parameter(start.to(cluster.device, copy=True), requires_grad=len(start) > 1)
+        self.optimizer = make_optimizer([self.values], config, weight_decay=0.0)
+        self._cluster, self._max_norm = cluster, config.max_grad_norm or math.inf
+
+    def settle_gradient(self) -> bool:
+        """Average it over the ranks, and clip each branch's alone. Returns whether it is finite."""
+        if self.values.grad is None:
+            return True
+        gradient = self._cluster.sum(self.values.grad) / self._cluster.size
+        self.values.grad = gradient.renorm(2, 0, self._max_norm)
+        return bool(gradient.isfinite().all())
+
+    def step(self) -> None:
+        self.optimizer.step()
+        self.optimizer.zero_grad()

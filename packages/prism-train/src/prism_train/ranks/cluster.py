@@ -8,9 +8,10 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import gather_object
 
-from prism_infer.errors import PrismError
-from prism_infer.model.loading import pick_dtype
+from prism_infer import PrismError
+from prism_infer.internal import pick_dtype
 from prism_rewards import RewardError
+from prism_train.ranks.interrupts import Interrupts
 from prism_train.settings.config import TrainConfig
 
 _T = TypeVar("_T")
@@ -35,6 +36,7 @@ class Cluster:
         self.device: torch.device = self.accelerator.device
         self.dtype = pick_dtype(config.dtype, self.device)
         self.is_main = self.rank == 0
+        self.interrupts = Interrupts()
         assert self.size == int(os.environ.get("WORLD_SIZE", "1")), "accelerate did not see the launcher's ranks"
         if config.distributed != "ddp" and not torch.distributed.is_initialized():
             raise PrismError(f"{config.distributed} needs 2 or more ranks: use torchrun, or set distributed: ddp")
@@ -58,7 +60,8 @@ class Cluster:
             result = work()
         except (PrismError, RewardError, KeyboardInterrupt) as error:
             failure = error
-        outcomes = self.gather((result, failure and type(failure)(str(failure))))
+        sendable = None if failure is None else type(failure)(str(failure))  # a cause may not pickle
+        outcomes = self.gather((result, sendable))
         for error_seen in (failure, *(shared for _, shared in outcomes)):
             if error_seen is not None:
                 raise error_seen

@@ -2,52 +2,86 @@
 
 import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from prism_infer import Completion, Request
-from prism_infer.engine.request import derive_seed
-from prism_infer.model.packing import Group
+from prism_infer import Completion, Policy, Request
+from prism_infer.internal import Group, derive_seed
 from prism_train.data.prompts import Prompts
-from prism_train.learner.learner import Learner
-from prism_train.run.loop import Loop
+from prism_train.ranks.cluster import Cluster
+from prism_train.rollout.rollouts import Rollouts
+from prism_train.settings.config import TrainConfig
 
 
-def sample(
-    loop: Loop,
-    learner: Learner,
-    prompts: Prompts,
-    numbers: Sequence[int],
-    coefficients: Tensor | None,
-    count: int,
-    *,
-    purpose: int | str,
-) -> list[list[Completion]]:
-    """`count` completions of each row in `numbers`, from all ranks, at `coefficients` [B,K] or the default weights.
+@dataclass(frozen=True)
+class Samples:
+    """The whole step's, on every rank. `groups[b]` answers row `numbers[b]` of `prompts`, at `coefficients[b]`."""
 
-    A completion's seed depends on its place in the whole step, not on the rank that draws it.
-    """
-    config = loop.config
-    with learner.policy() as policy:
+    prompts: Prompts
+    numbers: Sequence[int]
+    coefficients: Tensor
+    groups: list[list[Completion]]
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for group in self.groups for completion in group]
+
+    def rollouts(self, cluster: Cluster, advantages: Tensor | None = None) -> Rollouts:
+        """This rank's share, given the whole step's advantages or none at all."""
+        mine = list(cluster.share(range(len(self.numbers))))
+        groups = [Group(self.prompts.ids(self.numbers[b]), [c.token_ids for c in self.groups[b]]) for b in mine]
+        if advantages is None:
+            return Rollouts.unweighted(groups)
+        logprobs = torch.tensor([value for b in mine for completion in self.groups[b] for value in completion.logprobs])
+        return Rollouts(groups, self.coefficients[mine], advantages[mine], sampler_logprobs=logprobs)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A completion's seed follows from its place in the whole step, not from the rank that draws it."""
+
+    config: TrainConfig
+    cluster: Cluster
+
+    def groups(
+        self, policy: Policy, prompts: Prompts, numbers: Sequence[int], step: int, coefficients: Tensor | None = None
+    ) -> Samples:
+        """A group for each row in `numbers`, at `coefficients` [B,K] or the default weights."""
+        return self._sample(policy, prompts, numbers, coefficients, count=self.config.num_generations, purpose=step)
+
+    def once_each(self, policy: Policy, prompts: Prompts) -> Samples:
+        """One completion of every prompt, with the same seeds each time, for evaluation."""
+        return self._sample(policy, prompts, prompts.numbers, None, count=1, purpose="eval")
+
+    def _sample(
+        self,
+        policy: Policy,
+        prompts: Prompts,
+        numbers: Sequence[int],
+        coefficients: Tensor | None,
+        *,
+        count: int,
+        purpose: int | str,
+    ) -> Samples:
+        config, cluster = self.config, self.cluster
+        if coefficients is None:
+            coefficients = torch.tensor(policy.config.coefficients()).expand(len(numbers), -1)
         requests = [
             Request(
                 prompts.ids(numbers[b]),
-                policy.config.coefficients() if coefficients is None else tuple(coefficients[b].tolist()),
+                tuple(coefficients[b].tolist()),
                 dataclasses.replace(config.sampling, seed=derive_seed(config.seed, purpose, b, g)),
             )
-            for b in loop.cluster.share(range(len(numbers)))
+            for b in cluster.share(range(len(numbers)))
             for g in range(count)
         ]
 
         def decode() -> list[Completion]:
-            with loop.interrupts.immediate():
+            with cluster.interrupts.immediate():
                 return policy.decode(requests, max_batch_size=config.max_batch_size, kv_budget_gb=config.kv_budget_gb)
 
-        completions = [completion for part in loop.cluster.together(decode) for completion in part]
-    return [completions[start : start + count] for start in range(0, len(completions), count)]
-
-
-def as_groups(
-    prompts: Prompts, numbers: Sequence[int], groups: Sequence[Sequence[Completion]], chosen: Sequence[int]
-) -> list[Group]:
-    return [Group(prompts.ids(numbers[b]), [completion.token_ids for completion in groups[b]]) for b in chosen]
+        completions = [completion for part in cluster.together(decode) for completion in part]
+        groups = [completions[start : start + count] for start in range(0, len(completions), count)]
+        return Samples(prompts, numbers, coefficients, groups)

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from prism_infer import Completion, Policy, Sampling
-from prism_infer.engine.engine import DEFAULT_BATCH_SIZE
-from prism_infer.policy.config import Weights
+from prism_infer.internal import DEFAULT_BATCH_SIZE, Weights
 from prism_rewards import Reward, score
-from prism_rewards.scoring import DEFAULT_TIMEOUT_S
-from prism_train.run.metrics import progress_bar
+from prism_rewards.internal import DEFAULT_TIMEOUT_S
+from prism_train.display.progress import progress_bar
 
 SCORE_BATCH = 256
 

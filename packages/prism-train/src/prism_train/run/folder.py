@@ -9,10 +9,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from prism_infer.errors import PrismError, blame
-from prism_infer.model.loading import Location
-from prism_infer.policy.storage import CONFIG, read_config, write_atomically, write_config
-from prism_train.settings.config import FREE_SETTINGS
+from prism_infer import PrismError
+from prism_infer.internal import CONFIG, Location, blame, read_config, write_atomically, write_config
+from prism_train.run.identity import RunIdentity
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "completions.jsonl")
@@ -57,7 +56,7 @@ class RunFolder:
         names = (path.name.removeprefix("step-") for path in self.partial.parent.glob("step-*"))
         return sorted(int(name) for name in names if name.isdigit())
 
-    def open(self, config: Mapping[str, Any], identity: Mapping[str, Any], rewards: Mapping[str, Any]) -> int:
+    def open(self, identity: RunIdentity, rewards: Mapping[str, Any]) -> int:
         """Lock the folder, refuse another run's, and wind it back to its last checkpoint, whose step is returned."""
         with blame(f"cannot write to {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -65,12 +64,11 @@ class RunFolder:
                 self._lock.acquire(timeout=0)
             except Timeout:
                 raise PrismError(f"another process is training in {self.path}; stop it or change output_dir") from None
-        record = {"format_version": FORMAT_VERSION, "identity": identity, "rewards": rewards, "config": config}
-        text = json.dumps(record, indent=2, default=str)
         step = max(self.saved_steps(), default=0)
         if any((self.path / name).exists() for name in ("policy", *LOGS)) or step:
-            self._check_same_run(json.loads(text), step)
-        write_atomically(self.path / "run.json", text + "\n")
+            self._check_same_run(identity, step)
+        record = {"format_version": FORMAT_VERSION, "rewards": rewards, **identity.record()}
+        write_atomically(self.path / "run.json", json.dumps(record, indent=2, default=str) + "\n")
         for name in LOGS:
             self._truncate(self.path / name, step)
         if step:
@@ -80,20 +78,13 @@ class RunFolder:
     def close(self) -> None:
         self._lock.release()
 
-    def _check_same_run(self, new: Mapping[str, Any], step: int) -> None:
-        old = self.record()
-        differences = [
-            f"{name} was {value!r} and is now {new[part].get(name)!r}"
-            for part in ("identity", "config")
-            for name, value in old[part].items()
-            if name not in FREE_SETTINGS and value != new[part].get(name)
-        ]
-        if differences:
+    def _check_same_run(self, identity: RunIdentity, step: int) -> None:
+        if differences := identity.differences(self.record()):
             raise PrismError(f"{self.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
         if self.policy.exists() and not step:
             raise PrismError(f"{self.path} has a policy but no checkpoint to resume from; choose another output_dir")
-        if step > new["config"]["max_steps"]:
-            raise PrismError(f"the run in {self.path} is at step {step}, past max_steps={new['config']['max_steps']}")
+        if step > (max_steps := identity.settings["max_steps"]):
+            raise PrismError(f"the run in {self.path} is at step {step}, past max_steps={max_steps}")
 
     @staticmethod
     def _truncate(log: Path, step: int) -> None:

@@ -1,10 +1,9 @@
 """The loop that RL, distillation and the warm start share: steps, logs, checkpoints and resuming."""
 
-import dataclasses
 import importlib.util
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,19 @@ from accelerate.utils import set_seed
 from datasets import Dataset
 from transformers import AutoConfig, PreTrainedModel
 
-from prism_infer import Policy, PrismError
-from prism_infer.engine.request import derive_seed
-from prism_infer.errors import blame
-from prism_infer.model.loading import Location, copy_model, exact_revision, load_tokenizer, source_name
+from prism_infer import PrismError
+from prism_infer.internal import Location, blame, copy_model, derive_seed, exact_revision, load_tokenizer, source_name
 from prism_rewards import RewardError
 from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.display.progress import progress_bar
 from prism_train.learner.learner import Learner
-from prism_train.learner.objectives import Objective
 from prism_train.ranks.cluster import Cluster
-from prism_train.ranks.interrupts import Interrupts
 from prism_train.rollout.rollouts import Rollouts
+from prism_train.rollout.sampling import Sampler
+from prism_train.run.checkpoint import load_checkpoint, save_checkpoint
 from prism_train.run.folder import RunFolder
-from prism_train.run.metrics import Metrics, progress_bar, status_line
+from prism_train.run.identity import RunIdentity
+from prism_train.run.metrics import Metrics, mean_metrics, status_line
 from prism_train.settings.config import TrainConfig
 
 
@@ -35,40 +34,52 @@ class Loop(ABC):
 
     kind: str
     merge = True  # whether the saved policy is a whole model even under LoRA
-    slice_prompts = 1  # in one forward pass, unless gradient_accumulation_steps is given
 
     def __init__(self, model: Location, dataset: Dataset, config: TrainConfig) -> None:
         for tracker in config.report_to:
             if importlib.util.find_spec(tracker) is None:
                 raise PrismError(f"report_to needs {tracker}: install prism-train's extra [{tracker}]")
         self.model, self.config = source_name(model), config
-        self.cluster, self.folder, self.interrupts = Cluster(config), RunFolder(config.output_dir), Interrupts()
+        self.cluster, self.folder = Cluster(config), RunFolder(config.output_dir)
+        self.sampler = Sampler(config, self.cluster)
         self.hub_options: dict[str, Any] = {
             "revision": exact_revision(self.model, config.model_revision),
             "trust_remote_code": config.trust_remote_code,
         }
         self.tokenizer = load_tokenizer(self.model, **self.hub_options)
         self.prompts = self.encode(dataset)
-        self.identity: dict[str, Any] = {
-            "kind": self.kind,
-            "model": self.model,
-            "model revision": self.hub_options["revision"],
-            "data fingerprint": self.prompts.fingerprint,
-            "rank count": self.cluster.size,
-        }
+        self.identity = RunIdentity(
+            kind=self.kind,
+            model=self.model,
+            model_revision=self.hub_options["revision"],
+            data=self.prompts.fingerprint,
+            ranks=self.cluster.size,
+            settings=config.resolved() | {"dtype": str(self.cluster.dtype).removeprefix("torch.")},
+        )
         self.reward_references: dict[str, Any] = {}
         self.metrics: Metrics = {}
 
     @abstractmethod
-    def start(self) -> tuple[Policy, Objective]:
-        """The policy at step 0, and what to minimise."""
+    def start(self) -> Learner:
+        """Load the policy of step 0."""
 
     @abstractmethod
     def collect(self, learner: Learner, step: int) -> Rollouts:
         """This rank's share of a step. May add to `self.metrics`."""
 
+    def prepare(self, learner: Learner, rollouts: Rollouts) -> Rollouts:
+        """Add what the objective needs from before the step's first update."""
+        return rollouts
+
     def evaluate(self, learner: Learner, step: int) -> Metrics:
         return {}
+
+    def state_dict(self) -> Mapping[str, Any]:
+        """What a checkpoint must hold besides the learner."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        assert not state
 
     def architecture(self) -> tuple[str, str | None]:
         """The model, and its revision, whose config.json describes what is trained."""
@@ -92,19 +103,14 @@ class Loop(ABC):
         completions = config.prompts_per_step // cluster.size * config.num_generations
         if (config.gradient_accumulation_steps or 1) > completions:
             raise PrismError(f"gradient_accumulation_steps must be at most a rank's {completions} completions a step")
-        resolved = dataclasses.asdict(config) | {
-            "learning_rate": config.backbone_learning_rate,
-            "update": config.rule if config.method == "prism" else None,
-            "dtype": str(cluster.dtype).removeprefix("torch."),
-        }
         try:
-            done = cluster.on_main(lambda: self.folder.open(resolved, self.identity, self.reward_references))
+            done = cluster.on_main(lambda: self.folder.open(self.identity, self.reward_references))
             if done < config.max_steps:
-                learner = Learner(*self.start(), config, cluster, self.slice_prompts)
+                learner = self.start()
                 if done:
                     with blame(f"cannot resume from {self.folder.checkpoint(done)}; remove it to use an earlier one"):
-                        learner.load(self.folder.checkpoint(done))
-                with self.interrupts.deferred(), self._trackers(resolved, done):
+                        self.load_state_dict(load_checkpoint(self.folder.checkpoint(done), learner))
+                with cluster.interrupts.deferred(), self._trackers(done):
                     self._run(learner, done)
         finally:
             self.folder.close()
@@ -116,13 +122,7 @@ class Loop(ABC):
         with progress_bar(show=config.progress and cluster.is_main) as bar:
             task = bar.add_task(self.kind, total=config.max_steps, completed=done, status="")
             for step in range(done + 1, config.max_steps + 1):
-                set_seed(derive_seed(config.seed, step, cluster.rank) % 2**32)  # for rewards that draw at random
-                self.metrics = {"step": step}
-                with self.timed("step"):
-                    with self._saving_on_stop(learner, step - 1):
-                        rollouts = self.collect(learner, step)
-                    with self.timed("update"):
-                        self.metrics |= learner.update(rollouts, step)
+                self._step(learner, step)
                 last = step == config.max_steps
                 with self._saving_on_stop(learner, step):
                     try:
@@ -130,7 +130,7 @@ class Loop(ABC):
                             self.metrics.update(self.evaluate(learner, step))
                     finally:
                         self._log(step)
-                    if any(cluster.gather(self.interrupts.requested)) and not last:
+                    if any(cluster.gather(cluster.interrupts.requested)) and not last:
                         raise KeyboardInterrupt
                 if last or step % config.save_steps == 0:
                     self._checkpoint(learner, step)
@@ -138,6 +138,17 @@ class Loop(ABC):
                 if not (bar.disable or bar.console.is_terminal) and step % max(1, config.max_steps // 20) == 0:
                     left = f"{bar.tasks[0].time_remaining or 0:.0f} s left"
                     bar.console.out(f"step {step}/{config.max_steps}  {left}  {status_line(self.metrics)}")
+
+    def _step(self, learner: Learner, step: int) -> None:
+        set_seed(derive_seed(self.config.seed, step, self.cluster.rank) % 2**32)  # for rewards that draw at random
+        self.metrics = {"step": step}
+        with self.timed("step"):
+            with self._saving_on_stop(learner, step - 1):
+                rollouts = self.collect(learner, step)
+            with self.timed("update"):
+                rollouts = self.prepare(learner, rollouts)
+                updates = [learner.update(rollouts, step) for _ in range(self.config.num_iterations)]
+        self.metrics |= mean_metrics(updates) | {"learning_rate": learner.learning_rate(step)}
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -166,7 +177,7 @@ class Loop(ABC):
         try:
             with blame(f"cannot save step {step} in {folder.path} (is the disk full?); earlier checkpoints are whole"):
                 cluster.on_main(folder.begin_checkpoint)
-                learner.save(folder.partial, merge=self.merge)
+                save_checkpoint(folder.partial, learner, self.state_dict(), cluster, merge=self.merge)
                 cluster.gather(None)  # every rank's shard is written
                 cluster.on_main(lambda: folder.commit_checkpoint(step, self.config.save_total_limit))
         finally:
@@ -179,12 +190,12 @@ class Loop(ABC):
             self.cluster.accelerator.log({k: v for k, v in self.metrics.items() if v is not None}, step=step)
 
     @contextmanager
-    def _trackers(self, resolved: dict[str, Any], done: int) -> Iterator[None]:
+    def _trackers(self, done: int) -> Iterator[None]:
         accelerator, path = self.cluster.accelerator, self.folder.path.resolve()
-        run_id = f"{derive_seed(str(path), self.identity):x}"
+        run_id, settings = f"{derive_seed(str(path), self.identity.inputs()):x}", dict(self.identity.settings)
         options = {
             "tensorboard": {"purge_step": done + 1},
-            "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": resolved},
+            "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": settings},
         }
         accelerator.init_trackers("prism", init_kwargs=options)
         try:

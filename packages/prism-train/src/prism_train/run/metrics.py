@@ -1,16 +1,17 @@
-"""What a run tells its user: statistics, notices and the progress bar."""
+"""What a run tells its user: statistics, sample completions and notices."""
 
 import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import Tensor
 
 from prism_core import group_advantages
 from prism_infer import Completion
+from prism_train.rollout.scoring import Scored
 
 logger = logging.getLogger("prism")
 
@@ -19,7 +20,20 @@ Metrics = dict[str, float | None]
 SILENT_STEPS = 5
 
 
-def reward_metrics(names: Sequence[str], rewards: Tensor) -> Metrics:
+def scored_metrics(scored: Scored, rewards: Sequence[str], monitors: Sequence[str]) -> Metrics:
+    logged = {
+        f"logged/{name}": fmean(value for part in scored.by_rank for value in part.metrics.get(name, []))
+        for name in sorted({name for part in scored.by_rank for name in part.metrics})
+    }
+    logged |= {f"monitors/{name}": scored.values([name]).nanmean().item() for name in monitors}
+    return {
+        **_reward_metrics(rewards, scored.values(rewards)),
+        **completion_metrics(scored.samples.completions),
+        **{name: value if math.isfinite(value) else None for name, value in logged.items()},
+    }
+
+
+def _reward_metrics(names: Sequence[str], rewards: Tensor) -> Metrics:
     """Statistics of rewards [B,G,N] over the scores that exist; None where there are too few."""
     silent = (group_advantages(rewards) == 0).all(1).double().mean(0)
     metrics: Metrics = {}
@@ -39,6 +53,30 @@ def completion_metrics(completions: Sequence[Completion]) -> Metrics:
         "completions/mean_length": sum(len(c.token_ids) for c in completions) / len(completions),
         "completions/clipped_ratio": sum(c.finish_reason == "length" for c in completions) / len(completions),
     }
+
+
+def completion_rows(scored: Scored, branches: Sequence[str], step: int, most: int) -> list[dict[str, Any]]:
+    """The first rank's first completions, for `completions.jsonl`."""
+    samples, scores, rows = scored.samples, scored.by_rank[0], []
+    for index in range(min(most, max(map(len, scores.values.values())))):
+        b, g = divmod(index, len(samples.groups[0]))
+        rows.append(
+            {
+                "step": step,
+                "row": samples.numbers[b],
+                "prompt": samples.prompts.row(samples.numbers[b])["prompt"],
+                "coefficients": dict(zip(branches, samples.coefficients[b].tolist(), strict=True)),
+                "completion": samples.groups[b][g].text,
+                "finish_reason": samples.groups[b][g].finish_reason,
+                "rewards": scores.of(index),
+                "extra": {name: values[index] for name, values in scores.extras.items() if index < len(values)},
+            }
+        )
+    return rows
+
+
+def mean_metrics(updates: Sequence[Mapping[str, float]]) -> Metrics:
+    return {name: sum(update[name] / len(updates) for update in updates) for name in updates[0]}
 
 
 class SignalWatch:
@@ -61,19 +99,6 @@ class SignalWatch:
                     if cut_off
                     else "It is saturated or out of reach; see completions.jsonl, and consider warm_start_steps.",
                 )
-
-
-def progress_bar(*, show: bool) -> Progress:
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(bar_width=20),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(elapsed_when_finished=True),
-        TextColumn("{task.fields[status]}", markup=False),
-        console=Console(stderr=True),
-        speed_estimate_period=math.inf,
-        disable=not show,
-    )
 
 
 def status_line(metrics: Mapping[str, float | None]) -> str:

@@ -1,44 +1,37 @@
 """Every training setting. Where TRL's GRPOConfig has the same one, it has the same name."""
 
-import math
+import dataclasses
+import enum
+import functools
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import ConfigDict, field_validator
+from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
-from prism_core import DEFAULT_GAMMA, NegativeWeighting
 from prism_infer import Sampling
-from prism_infer.engine.engine import DEFAULT_BATCH_SIZE
-from prism_infer.policy.config import MAX_GAMMA
-from prism_rewards.scoring import DEFAULT_TIMEOUT_S
+from prism_infer.internal import DEFAULT_BATCH_SIZE, DEFAULT_GAMMA, MAX_GAMMA
+from prism_rewards.internal import DEFAULT_TIMEOUT_S
 
-# These leave what is learned alone, so a run may be resumed with other values.
-FREE_SETTINGS = frozenset(
-    {
-        *("output_dir", "max_steps", "save_steps", "save_total_limit", "eval_steps", "report_to", "progress"),
-        *("reward_timeout_s", "max_batch_size", "kv_budget_gb", "num_completions_to_log", "use_cpu"),
-        *("gradient_checkpointing", "gradient_accumulation_steps", "trust_remote_code", "model_revision"),
-    }
-)
-_ABOVE_ZERO = (
-    *("max_steps", "prompts_per_step", "num_generations", "max_completion_length", "max_prompt_length"),
-    *("temperature", "top_p", "num_iterations", "epsilon", "epsilon_high", "weight_concentration", "prefix_length"),
-    *("learning_rate", "lora_alpha", "gradient_accumulation_steps", "max_batch_size", "kv_budget_gb", "save_steps"),
-    *("save_total_limit", "eval_steps", "reward_timeout_s", "warm_start_learning_rate"),
-)
-_ZERO_OR_MORE = (
-    *(
-        "top_k",
-        "beta",
-        "gamma",
-        "prefix_learning_rate",
-        "warmup_steps",
-        "weight_decay",
-        "max_grad_norm",
-    ),
-    *("default_weight_share", "lora_rank", "warm_start_steps", "num_completions_to_log"),
-)
+# The built-in algorithms are found as a user's own is, by a reference. `method: prism` has two, chosen by `update`.
+UPDATES = {"branch": "prism_train.algorithms.prism:Prism", "frontier": "prism_train.algorithms.frontier:Frontier"}
+BASELINES = {
+    "grpo-sum": "prism_train.algorithms.grpo_sum:GrpoSum",
+    "grpo-product": "prism_train.algorithms.grpo_product:GrpoProduct",
+    "gdpo": "prism_train.algorithms.gdpo:Gdpo",
+}
+
+
+class Tag(enum.Enum):
+    """What else is true of a setting, written beside its type."""
+
+    FREE = "it leaves what is learned alone, so a run may resume with another value"
+    RL = "only RL reads it, so distillation does not offer it"
+    WARM = "the warm start inherits it, as it does the free ones"
+
+
+FREE, RL, WARM = Tag
+ABOVE_ZERO, ZERO_OR_MORE = Field(gt=0), Field(ge=0)
 
 
 @dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -47,7 +40,7 @@ class TrainConfig:
 
     Args:
         output_dir: The run folder. A run that is already there is resumed.
-        method: PRISM, or a baseline with a single branch.
+        method: prism, a baseline (grpo-sum, grpo-product, gdpo), or your own Algorithm as file.py:Class.
         max_steps: A step is one batch of rollouts and `num_iterations` updates on it.
         prompts_per_step: Over all ranks, whose number must divide it.
         num_generations: Completions per prompt.
@@ -84,67 +77,67 @@ class TrainConfig:
         reward_timeout_s: For one call of one reward.
     """
 
-    output_dir: str
-    method: Literal["prism", "grpo-sum", "grpo-product", "gdpo"] = "prism"
-    max_steps: int = 100
-    seed: int = 0
+    output_dir: Annotated[str, FREE]
+    method: Annotated[str, RL] = "prism"
+    max_steps: Annotated[int, ABOVE_ZERO, FREE] = 100
+    seed: Annotated[int, WARM] = 0
 
-    prompts_per_step: int = 8
-    num_generations: int = 8
-    max_completion_length: int = 512
-    max_prompt_length: int | None = None
-    overlong_prompts: Literal["error", "drop"] = "error"
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
+    prompts_per_step: Annotated[int, ABOVE_ZERO, WARM] = 8
+    num_generations: Annotated[int, ABOVE_ZERO] = 8
+    max_completion_length: Annotated[int, ABOVE_ZERO, WARM] = 512
+    max_prompt_length: Annotated[int | None, ABOVE_ZERO, WARM] = None
+    overlong_prompts: Annotated[Literal["error", "drop"], WARM] = "error"
+    temperature: Annotated[float, ABOVE_ZERO] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: Annotated[int, ZERO_OR_MORE] = 0
 
-    reward_weights: dict[str, float] | None = None
-    update: Literal["branch", "frontier"] | None = None
-    weight_concentration: float | None = 0.5
-    default_weight_share: float = 0.5
-    gamma: float = DEFAULT_GAMMA
-    negative_weighting: NegativeWeighting = "soft_conjunction"
-    shared_positive: bool = False
-    negative_branch: bool = True
-    individual_rollouts: bool = False
-    prefix_length: int | None = None
+    reward_weights: Annotated[dict[str, float] | None, RL] = None
+    update: Annotated[Literal["branch", "frontier"] | None, RL] = None
+    weight_concentration: Annotated[float | None, ABOVE_ZERO, RL] = 0.5
+    default_weight_share: Annotated[float, Field(ge=0, le=1), RL] = 0.5
+    gamma: Annotated[float, Field(ge=0, le=MAX_GAMMA), RL] = DEFAULT_GAMMA
+    negative_weighting: Annotated[Literal["soft_conjunction", "max", "logavgexp", "mean"], RL] = "soft_conjunction"
+    shared_positive: Annotated[bool, RL] = False
+    negative_branch: Annotated[bool, RL] = True
+    individual_rollouts: Annotated[bool, RL] = False
+    prefix_length: Annotated[int | None, ABOVE_ZERO, RL] = None
 
-    num_iterations: int = 1
-    epsilon: float = 0.2
-    epsilon_high: float | None = None
-    beta: float = 0.0
+    num_iterations: Annotated[int, ABOVE_ZERO] = 1
+    epsilon: Annotated[float, ABOVE_ZERO, RL] = 0.2
+    epsilon_high: Annotated[float | None, ABOVE_ZERO, RL] = None
+    beta: Annotated[float, ZERO_OR_MORE, RL] = 0.0
     optim: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: float | None = None
-    prefix_learning_rate: float = 2e-2
+    learning_rate: Annotated[float | None, ABOVE_ZERO] = None
+    prefix_learning_rate: Annotated[float, ZERO_OR_MORE, RL] = 2e-2
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
-    warmup_steps: int = 0
-    weight_decay: float = 0.0
-    max_grad_norm: float = 1.0
+    warmup_steps: Annotated[int, ZERO_OR_MORE] = 0
+    weight_decay: Annotated[float, ZERO_OR_MORE] = 0.0
+    max_grad_norm: Annotated[float, ZERO_OR_MORE] = 1.0
 
-    lora_rank: int = 16
-    lora_alpha: int | None = None
-    lora_target_modules: list[str] | None = None
-    model_revision: str | None = None
-    trust_remote_code: bool = False
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    use_cpu: bool = False
-    distributed: Literal["ddp", "zero1", "zero2", "zero3"] = "ddp"
-    gradient_accumulation_steps: int | None = None
-    gradient_checkpointing: bool = False
-    max_batch_size: int = DEFAULT_BATCH_SIZE
-    kv_budget_gb: float | None = None
+    lora_rank: Annotated[int, ZERO_OR_MORE, WARM] = 16
+    lora_alpha: Annotated[int | None, ABOVE_ZERO, WARM] = None
+    lora_target_modules: Annotated[list[str] | None, WARM] = None
+    model_revision: Annotated[str | None, FREE, RL] = None  # the commit that it stands for may not change
+    trust_remote_code: Annotated[bool, FREE] = False
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], WARM] = "auto"
+    use_cpu: Annotated[bool, FREE] = False
+    distributed: Annotated[Literal["ddp", "zero1", "zero2", "zero3"], WARM] = "ddp"
+    gradient_accumulation_steps: Annotated[int | None, ABOVE_ZERO, FREE] = None
+    gradient_checkpointing: Annotated[bool, FREE] = False
+    max_batch_size: Annotated[int, ABOVE_ZERO, FREE] = DEFAULT_BATCH_SIZE
+    kv_budget_gb: Annotated[float | None, ABOVE_ZERO, FREE] = None
 
-    warm_start_steps: int = 0
-    warm_start_learning_rate: float = 5e-4
-    warm_start_column: str = "completion"
+    warm_start_steps: Annotated[int, ZERO_OR_MORE, RL] = 0
+    warm_start_learning_rate: Annotated[float, ABOVE_ZERO, RL] = 5e-4
+    warm_start_column: Annotated[str, RL, WARM] = "completion"
 
-    save_steps: int = 50
-    save_total_limit: int = 2
-    eval_steps: int = 50
-    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    num_completions_to_log: int = 8
-    reward_timeout_s: float = DEFAULT_TIMEOUT_S
-    progress: bool = True
+    save_steps: Annotated[int, ABOVE_ZERO, FREE] = 50
+    save_total_limit: Annotated[int, ABOVE_ZERO, FREE] = 2
+    eval_steps: Annotated[int, ABOVE_ZERO, FREE, RL] = 50
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], FREE] = ()
+    num_completions_to_log: Annotated[int, ZERO_OR_MORE, FREE, RL] = 8
+    reward_timeout_s: Annotated[float, ABOVE_ZERO, FREE] = DEFAULT_TIMEOUT_S
+    progress: Annotated[bool, FREE] = True
 
     @field_validator("output_dir", mode="before")
     @classmethod
@@ -152,13 +145,10 @@ class TrainConfig:
         return str(Path(value).expanduser()) if isinstance(value, str | Path) else value
 
     def __post_init__(self) -> None:
-        for name in (*_ABOVE_ZERO, *_ZERO_OR_MORE):
-            value = getattr(self, name)
-            if value is not None and (value < 0 or (value == 0 and name in _ABOVE_ZERO)):
-                raise ValueError(f"{name} must be {'above 0' if name in _ABOVE_ZERO else '0 or more'}, got {value}")
-        for name, most in (("top_p", 1), ("default_weight_share", 1), ("gamma", MAX_GAMMA)):
-            if getattr(self, name) > most:
-                raise ValueError(f"{name} must be at most {most:g}, got {getattr(self, name)}")
+        if self.method not in ("prism", *BASELINES) and ":" not in self.method:
+            raise ValueError(
+                f"unknown method {self.method!r}; choose from prism, {', '.join(BASELINES)}, or give file.py:Class"
+            )
         if self.method == "grpo-product" and self.reward_weights:
             raise ValueError("a product has no weights; leave reward_weights out with method grpo-product")
         if self.method != "prism" and (self._ablates_branch or not self.negative_branch):
@@ -172,10 +162,14 @@ class TrainConfig:
 
     @property
     def rule(self) -> str:
-        """A baseline's name, or PRISM's update with its default filled in."""
+        """PRISM's update with its default filled in, or any other method's name."""
         if self.method != "prism":
             return self.method
         return self.update or ("branch" if self._ablates_branch else "frontier")
+
+    @property
+    def algorithm_reference(self) -> str:
+        return (UPDATES | BASELINES).get(self.rule, self.method)
 
     @property
     def backbone_learning_rate(self) -> float:
@@ -187,9 +181,13 @@ class TrainConfig:
             max_new_tokens=self.max_completion_length, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
         )
 
-    def rate_factor(self, step: int) -> float:
-        """The share of the full learning rates at `step`, counted from 1."""
-        if step <= self.warmup_steps:
-            return step / self.warmup_steps
-        done = (step - 1 - self.warmup_steps) / max(1, self.max_steps - self.warmup_steps)
-        return {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[self.lr_scheduler_type]
+    def resolved(self) -> dict[str, Any]:
+        """The settings as a run records them, with the defaults that depend on other settings filled in."""
+        update = self.rule if self.method == "prism" else None
+        return dataclasses.asdict(self) | {"learning_rate": self.backbone_learning_rate, "update": update}
+
+
+@functools.cache
+def tagged(tag: Tag) -> frozenset[str]:
+    hints = get_type_hints(TrainConfig, include_extras=True)
+    return frozenset(name for name, hint in hints.items() if tag in getattr(hint, "__metadata__", ()))

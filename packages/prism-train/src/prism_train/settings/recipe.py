@@ -1,19 +1,16 @@
 """Recipes: a YAML file of what to train and any TrainConfig settings, with flags that override it."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
-from datasets import Dataset
-from jsonargparse import ArgumentError, ArgumentParser, get_loader
+from jsonargparse import get_loader
 from pydantic import ValidationError
 
-from prism_infer.errors import PrismError, blame, summary
-from prism_train.data.tables import load_table
-from prism_train.jobs.train import Trainer
+from prism_infer import PrismError
+from prism_infer.internal import Parser, blame, summary, take, underscored
 from prism_train.settings.config import TrainConfig
 
 _MAPPINGS = ("rewards", "monitors", "reward_weights", "dataset_args", "eval_dataset_args")
@@ -37,13 +34,6 @@ class Data:
     eval_dataset_args: dict[str, Any] = field(default_factory=dict)
     prompt_column: str = "prompt"
 
-    def load(self) -> tuple[Dataset | None, Dataset | None]:
-        train, held_out = (
-            load_table(source, prompt_column=self.prompt_column, **options) if source else None
-            for source, options in ((self.dataset, self.dataset_args), (self.eval_dataset, self.eval_dataset_args))
-        )
-        return train, held_out
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -52,10 +42,6 @@ class Recipe:
     monitors: dict[str, Any]
     data: Data
     config: TrainConfig
-
-    def trainer(self) -> Trainer:
-        dataset, eval_dataset = self.data.load()
-        return Trainer(self.model, self.rewards, dataset, self.config, eval_dataset, self.monitors)
 
 
 class _UniqueKeys(yaml.SafeLoader):
@@ -69,24 +55,16 @@ class _UniqueKeys(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def take(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of `values` that are fields of the dataclass `kind`."""
-    return {item.name: values[item.name] for item in dataclasses.fields(kind) if item.name in values}
-
-
-def parse_flags(parser: ArgumentParser, flags: Sequence[str], **options: Any) -> dict[str, Any]:
+def parse_flags(parser: Parser, flags: Sequence[str], *, defaults: bool = True) -> dict[str, Any]:
     """A dotted flag such as `--rewards.length.max_words 64` changes one entry of a mapping and keeps the rest."""
     plain, dotted, words = [], [], iter(flags)
     for word in words:
-        name, equals, text = word.partition("=")
+        name, equals, text = underscored(word).partition("=")
         if name.startswith("--") and "." in name:
             dotted.append((name[2:].split("."), text if equals else next(words, "")))
         else:
             plain.append(word)
-    try:
-        values = dict(parser.parse_args(plain, **options).as_dict())
-    except ArgumentError as error:
-        raise PrismError(" ".join(str(error).split())[:400]) from None
+    values = parser.read(plain, defaults=defaults)
     for (*parents, last), text in dotted:
         if parents[0] not in _MAPPINGS:
             raise PrismError(f"--{parents[0]} has no entries to set; those that do: {', '.join(_MAPPINGS)}")
@@ -100,12 +78,11 @@ def parse_flags(parser: ArgumentParser, flags: Sequence[str], **options: Any) ->
     return values
 
 
-def make_parser() -> ArgumentParser:
-    parser = ArgumentParser(
+def _make_parser() -> Parser:
+    parser = Parser(
         prog="prism-train",
-        usage="prism-train recipe.yaml [--setting value ...]\n       prism-train distill POLICY --out DIR [...]",
+        usage="prism-train recipe.yaml [--setting value ...]\n       prism-train {eval,tune,distill} RUN [--help]",
         description="Train from a recipe. Any setting may be in the file, and a flag overrides it.",
-        exit_on_error=False,
     )
     parser.add_argument("--model", type=str, required=True, help="A hub id or a folder.")
     parser.add_argument(
@@ -119,7 +96,7 @@ def make_parser() -> ArgumentParser:
 
 def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
     """Paths in a recipe are relative to the working directory, as those in flags are."""
-    parser, text = make_parser(), "{}"
+    parser, text = _make_parser(), "{}"
     if path is not None:
         with blame(f"cannot read the recipe {path}"):
             text = path.read_text(encoding="utf-8-sig")

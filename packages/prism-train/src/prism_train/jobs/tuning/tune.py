@@ -1,24 +1,21 @@
-"""`prism-bench tune`: search, confirm, draw the front, and save a preset."""
+"""Tuning a policy's weights: search, confirm, draw the front, and save a preset."""
 
 import dataclasses
 import logging
 import random
 from collections.abc import Mapping, Sequence
-from itertools import combinations, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import moocore
 import numpy as np
 from datasets import Dataset
 
 from prism_infer import Policy, Preset, PrismError, Sampling
-from prism_infer.engine.request import derive_seed
-from prism_infer.model.loading import Location
-from prism_infer.policy.storage import check_preset_target, locate, read_config, save_preset
+from prism_infer.internal import Location, check_preset_target, derive_seed, locate, read_config, save_preset
 from prism_rewards import Reward, RewardSpec, load_reward
 from prism_train.data.prompts import Prompts, prompt_limit
-from prism_train.display.plots import COLOURS, panels
+from prism_train.jobs.tuning.front import draw_front
 from prism_train.jobs.tuning.goal import Goal
 from prism_train.jobs.tuning.search import MIN_BUDGET, Outcome, Roll, make_candidates, search
 from prism_train.rollout.trial import try_policy
@@ -61,7 +58,7 @@ def tune(
     temperature: float | None = None,
     max_new_tokens: int | None = None,
     seed: int = 0,
-    plot: Path | None = None,
+    plot: Location | None = None,
     progress: bool = False,
     **load_options: Any,
 ) -> Outcome:
@@ -80,13 +77,8 @@ def tune(
     table, held_out = (run.prompts(), run.prompts(EVAL_PROMPTS)) if dataset is None else (dataset, None)
     if not specs or table is None:
         raise PrismError(f"{policy} is not in a run folder; give --dataset and each --reward name=file.py:function")
-    goal = Goal(list(specs), maximize, require)
-    trained = run.settings("temperature", "max_completion_length")
-    sampling = Sampling(
-        temperature=trained.get("temperature", 1.0) if temperature is None else temperature,
-        max_new_tokens=max_new_tokens or trained.get("max_completion_length", Sampling.max_new_tokens),
-        seed=seed,
-    )
+    goal = Goal(list(specs), maximize, [require] if isinstance(require, str) else require)
+    sampling = run.sampling(temperature, max_new_tokens, seed)
     scorers = {reward: load_reward(spec) for reward, spec in specs.items()}
     loaded = Policy.from_pretrained(policy, **load_options)
     longest = prompt_limit(loaded.model.config, sampling.max_new_tokens)
@@ -106,8 +98,8 @@ def tune(
             logging.getLogger("prism").warning("Replacing the preset %r, which was %s", name, config.presets[name])
         save_preset(policy, name, outcome.preset)
     if plot:
-        plot.parent.mkdir(parents=True, exist_ok=True)
-        _draw_front(goal, outcome).savefig(plot)
+        Path(plot).parent.mkdir(parents=True, exist_ok=True)
+        draw_front(goal, outcome).savefig(plot)
     return outcome
 
 
@@ -120,31 +112,3 @@ def _split(prompts: Sequence[str], held_out_from: int, most: int, seed: int) -> 
     kept_back = set(distinct[: min(most, len(distinct) // 2)])
     fresh = {prompts[row]: row for row in order if prompts[row] in kept_back}
     return [row for row in order if prompts[row] not in kept_back], list(fresh.values())
-
-
-def _draw_front(goal: Goal, outcome: Outcome) -> Any:
-    pairs = list(combinations(range(len(goal.names)), 2)) or [(0, 0)]
-    figure, axes = panels(len(pairs), width=5.2)
-    confirmed = list(outcome.confirmed.values())
-    for axis, (across, up) in zip(axes, pairs, strict=True):
-        points = outcome.estimated[:, [across, up]]
-        front = points[moocore.is_nondominated(points, maximise=True)]
-        axis.scatter(points[:, 0], points[:, 1], s=8, color="#bbbbbb", label="weightings, as estimated")
-        axis.plot(*front[front[:, 0].argsort()].T, marker="o", markersize=3, label="Pareto front")
-        x, y = confirmed[across], confirmed[up]
-        axis.errorbar(
-            x.mean,
-            y.mean,
-            y.half_width,
-            x.half_width,
-            "*",
-            color=COLOURS[5],
-            markersize=12,
-            label="choice, on fresh prompts",
-        )
-        for need in goal.requirements:
-            if need.index in (across, up):
-                (axis.axvline if need.index == across else axis.axhline)(need.bound, color="black", linestyle=":")
-        axis.set(xlabel=goal.names[across], ylabel=goal.names[up])
-    axes[0].legend(frameon=False, fontsize="small")
-    return figure

@@ -1,0 +1,1 @@
+"""The subcommands of `prism-train`. Each checks its flags first, and imports torch only then."""

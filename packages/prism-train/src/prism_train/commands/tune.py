@@ -1,0 +1,42 @@
+"""`prism-train tune`."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from prism_infer.internal import Parser, given
+from prism_train.commands.flags import add_trial_flags, trial_options
+from prism_train.display.tables import Table
+
+
+def tune(arguments: Sequence[str]) -> None:
+    parser = Parser(prog="prism-train tune", description="Choose weights for a goal, and save them as a preset.")
+    parser.add_argument("policy", help="A run folder, a policy folder or a hub id.")
+    parser.add_argument("--maximize", help="A reward's name; by default the mean of all.")
+    parser.add_argument("--require", action="append", help='Such as "format>=0.95"; may be repeated.')
+    parser.add_argument("--name", default="tuned", help="The preset to add or replace.")
+    parser.add_argument("--no_save", action="store_true")
+    parser.add_argument("--budget", type=int, help="Rollouts in all, confirmation included; by default 512.")
+    parser.add_argument("--plot", help="By default pareto.png in the policy's folder.")
+    add_trial_flags(parser, dataset_help="By default the run's prompts.", split=None)
+    flags = parser.read(arguments)
+    folder = Path(flags["policy"])
+    plot = flags["plot"] or (folder if folder.is_dir() else Path()) / "pareto.png"
+
+    from prism_train.jobs.tuning import tune as job
+
+    name = None if flags["no_save"] else flags["name"]
+    options = given(flags, "maximize", "require", "budget") | trial_options(flags)
+    outcome = job.tune(flags["policy"], name=name, plot=plot, **options)
+    weights = ",".join(f"{reward}={value:g}" for reward, value in outcome.preset.weights.items())
+    choice = f"--weights {shlex.quote(weights)} --gamma {outcome.preset.gamma:g}"
+    rows = [[reward, estimate, estimate.count] for reward, estimate in outcome.confirmed.items()]
+    caption = f"{'Best' if outcome.meets_goal else 'Closest'}: {choice}"
+    Table(caption, ["Reward", "On fresh prompts, ± 95%", "n"], rows).show()
+    print(f"{outcome.rollouts} rollouts. The front is in {plot}")
+    if not outcome.meets_goal:
+        print(f"No weighting was confirmed to meet {' and '.join(flags['require'])}. Nothing was saved.")
+        sys.exit(1)
+    if name is not None:
+        print(f"Saved as a preset: use --weights {shlex.quote(name)}")

@@ -1,0 +1,13 @@
+from .data.files import data_files as data_files, splits_in as splits_in
+from .data.prompts import Prompts as Prompts, prompt_limit as prompt_limit
+from .data.tables import hold_out as hold_out, read_file as read_file
+from .display.estimates import Estimate as Estimate, standard_error as standard_error
+from .display.plots import COLOURS as COLOURS, panels as panels
+from .display.progress import progress_bar as progress_bar
+from .display.tables import Table as Table, markdown_text as markdown_text
+from .jobs.evaluate import load_any as load_any
+from .jobs.warm_start import WarmStart as WarmStart, warm_start_config as warm_start_config
+from .rollout.trial import try_policy as try_policy
+from .run.folder import RunFolder as RunFolder
+from .run.identity import RunIdentity as RunIdentity
+from .settings.recipe import Recipe as Recipe, read_recipe as read_recipe

@@ -1,0 +1,203 @@
+"""Scoring runs, policies and plain models side by side, on the same prompts with the same seeds."""
+
+import dataclasses
+import json
+import logging
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from datasets import Dataset
+from transformers.utils import cached_file
+
+from prism_infer import Policy, PrismError, Sampling
+from prism_infer.internal import CONFIG, Location, Weights, blame, locate, read_config, write_atomically
+from prism_rewards import RewardSpec, load_reward
+from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.display.estimates import Estimate
+from prism_train.rollout.trial import Trial, try_policy
+from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+
+logger = logging.getLogger("prism")
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """One policy at one weighting. Intervals are over prompts; a reward that scored none of them has None.
+
+    Args:
+        gains: each reward minus that of the first evaluation in the list, prompt by prompt.
+        length: of the replies, in tokens.
+    """
+
+    policy: str
+    weights: Weights
+    rewards: dict[str, Estimate | None]
+    gains: dict[str, Estimate | None]
+    length: Estimate
+    trials: list[Trial] = dataclasses.field(repr=False)
+
+
+def evaluate(
+    policies: Location | Sequence[Location],
+    *,
+    weights: Weights | Sequence[Weights] = None,
+    gamma: float | None = None,
+    dataset: Dataset | None = None,
+    rewards: Mapping[str, RewardSpec] | None = None,
+    temperature: float | None = None,
+    max_new_tokens: int | None = None,
+    samples: int = 1,
+    limit: int | None = None,
+    seed: int = 0,
+    out: Location | None = None,
+    progress: bool = False,
+    **load_options: Any,
+) -> list[Evaluation]:
+    """Score each policy that can be steered at each of `weights`, and any other once.
+
+    Prompts default to the runs' held-out ones, and rewards, temperature and length to those of their training.
+
+    Args:
+        samples: replies per prompt.
+        limit: use a seeded sample of this many prompts.
+        out: a new folder for `results.json` and `completions.jsonl`.
+        load_options: for `Policy.from_pretrained`, such as `dtype` and `device`.
+    """
+    sources = [str(source) for source in (policies if isinstance(policies, list | tuple) else [policies])]
+    if not sources or samples < 1 or (limit is not None and limit < 1):
+        raise PrismError("give at least one policy, and samples and limit of 1 or more")
+    if out is not None and (out := Path(out).expanduser()).exists() and any(out.iterdir()):
+        raise PrismError(f"{out} is not empty; choose another folder")
+    weightings = _weightings(sources, [weights] if isinstance(weights, str | Mapping | None) else weights, gamma)
+    runs = {source: SavedRun(source) for source in sources}
+    table = _held_out_prompts(runs) if dataset is None else dataset
+    specs = _rewards(runs) if rewards is None else rewards
+    sampling = _sampling(runs, temperature, max_new_tokens, seed)
+    scorers = {name: load_reward(spec) for name, spec in specs.items()}
+
+    results: list[Evaluation] = []
+    for source, tried in weightings.items():
+        policy = load_any(source, **load_options)
+        longest = prompt_limit(policy.model.config, sampling.max_new_tokens)
+        prompts = Prompts(table, policy.tokenizer, max_length=longest, drop_overlong=False)
+        numbers = sorted(random.Random(0).sample(prompts.numbers, min(limit or len(table), len(table))))
+        rows = [(number, prompts.row(number)) for number in numbers for _ in range(samples)]
+        _warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
+        for weighting in tried:
+            steering: dict[str, Any] = {"weights": weighting, "gamma": gamma if policy.config.has_negative else None}
+            trials = try_policy(policy, rows, scorers, sampling, progress=progress, **steering)
+            results.append(_summarise(source, weighting, trials, results[0].trials if results else trials, samples))
+            if out is not None:
+                _write(Path(out), results)
+        del policy  # before the next one loads
+    return results
+
+
+def is_policy(source: Location) -> bool:
+    """Whether a folder or a hub id is a run or a policy, and not a plain model."""
+    if (folder := Path(source).expanduser()).is_dir():
+        return (folder / "run.json").exists() or (folder / CONFIG).exists()
+    with blame(f"cannot load {str(source)!r} (a folder or a hub id)"):
+        return bool(cached_file(source, CONFIG, _raise_exceptions_for_missing_entries=False))
+
+
+def load_any(source: Location, **options: Any) -> Policy:
+    return Policy.from_pretrained(source, **options) if is_policy(source) else Policy.from_base(source, **options)
+
+
+def _weightings(sources: Sequence[str], weights: Sequence[Weights], gamma: float | None) -> dict[str, list[Weights]]:
+    """What each source is tried at, checked before any model loads."""
+    configs = {source: read_config(locate(source)) for source in sources if is_policy(source)}
+    steerable = {source: config for source, config in configs.items() if config.rewards}
+    if not steerable and any(weighting is not None for weighting in weights):
+        raise PrismError("none of these can be steered; leave weights out")
+    if gamma and not any(config.has_negative for config in configs.values()):
+        raise PrismError("none of these has a negative branch; leave gamma out")
+    for source, config in steerable.items():
+        for weighting in weights:
+            try:
+                config.coefficients(weighting, gamma if config.has_negative else None)
+            except PrismError as error:
+                raise PrismError(f"{source}: {error}") from None
+    return {source: list(weights or [None]) if source in steerable else [None] for source in sources}
+
+
+def _agreed(values: Mapping[str, _T], what: str, flags: str) -> _T:
+    """The value that all runs share. Numbers side by side must mean the same."""
+    (first, value), *others = values.items()
+    if differing := [source for source, other in others if other != value]:
+        raise PrismError(f"{first} and {differing[0]} differ in {what}; choose for all with {flags}")
+    return value
+
+
+def _held_out_prompts(runs: Mapping[str, SavedRun]) -> Dataset:
+    tables = {source: table for source, run in runs.items() if (table := run.prompts(EVAL_PROMPTS)) is not None}
+    if not tables:
+        raise PrismError("there are no held-out prompts; give --dataset, or train with an eval_dataset")
+    _agreed({source: table.to_list() for source, table in tables.items()}, "their held-out prompts", "--dataset")
+    return next(iter(tables.values()))
+
+
+def _rewards(runs: Mapping[str, SavedRun]) -> dict[str, RewardSpec]:
+    """Every reward that any of the runs trained on."""
+    by_name: dict[str, dict[str, RewardSpec]] = {}
+    for source, run in runs.items():
+        for name, reference in run.rewards().items():
+            by_name.setdefault(name, {})[source] = reference
+    if not by_name:
+        raise PrismError("no run folder names the rewards; give each as --reward name=file.py:function")
+    return {name: _agreed(references, f"the reward {name!r}", "--reward") for name, references in by_name.items()}
+
+
+def _sampling(
+    runs: Mapping[str, SavedRun], temperature: float | None, max_new_tokens: int | None, seed: int
+) -> Sampling:
+    settings = {source: run.sampling(temperature, max_new_tokens, seed) for source, run in runs.items()}
+    trained = {source: sampling for source, sampling in settings.items() if runs[source].found}
+    return _agreed(trained or settings, "temperature or length", "--temperature and --max-new-tokens")
+
+
+def _warn_of_overlap(source: str, run: SavedRun, prompts: Sequence[Any]) -> None:
+    if (trained := run.prompts()) is not None:
+        known = set(map(repr, trained["prompt"]))
+        if seen := sum(repr(prompt) in known for prompt in prompts):
+            logger.warning("%s trained on %d of these %d prompts", source, seen, len(prompts))
+
+
+def _summarise(source: str, weights: Weights, trials: list[Trial], first: list[Trial], samples: int) -> Evaluation:
+    def by_prompt(values: Sequence[float | None]) -> np.ma.MaskedArray:
+        return np.ma.masked_invalid(np.array(values, dtype=float)).reshape(-1, samples).mean(1)
+
+    def estimate(values: np.ma.MaskedArray) -> Estimate | None:
+        return Estimate.of(values.compressed().tolist(), "rows") if values.count() else None
+
+    own, other = (
+        {name: by_prompt([t.rewards[name] for t in part]) for name in trials[0].rewards} for part in (trials, first)
+    )
+    return Evaluation(
+        policy=source,
+        weights=weights,
+        rewards={name: estimate(values) for name, values in own.items()},
+        gains={name: estimate(values - other[name]) for name, values in own.items()},
+        length=Estimate.of(by_prompt([len(trial.completion.token_ids) for trial in trials]).tolist(), "rows"),
+        trials=trials,
+    )
+
+
+def _write(folder: Path, results: Sequence[Evaluation]) -> None:
+    """Add the last result's replies, and rewrite the summary."""
+    folder.mkdir(parents=True, exist_ok=True)
+    last = results[-1]
+    with (folder / "completions.jsonl").open("a", encoding="utf-8") as file:
+        for trial in last.trials:
+            reply = {"completion": trial.completion.text, "finish_reason": trial.completion.finish_reason}
+            line = {"policy": last.policy, "weights": last.weights, "row": trial.number, **reply}
+            print(json.dumps(line | {"rewards": trial.rewards}), file=file)
+    summaries = [{name: value for name, value in vars(result).items() if name != "trials"} for result in results]
+    write_atomically(folder / "results.json", json.dumps(summaries, indent=2, default=dataclasses.asdict) + "\n")

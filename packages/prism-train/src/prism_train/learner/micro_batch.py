@@ -1,0 +1,70 @@
+"""The slices of rollouts that one forward pass takes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from prism_infer.internal import Group, Packing, folds, pack, packed_forward, rows_forward
+from prism_train.rollout.rollouts import Rollouts
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """The fields of `Rollouts`, per token, over the T completion tokens of `groups`."""
+
+    groups: list[Group]
+    prefix_length: int
+    tokens: Tensor  # [T]
+    coefficients: Tensor  # [K,T]
+    advantages: Tensor  # [K,T] or [1,T]
+    sampler_logprobs: Tensor | None  # [T]
+    old_logprobs: Tensor | None  # [T]
+    reference_logprobs: Tensor | None  # [T]
+
+    @cached_property
+    def packing(self) -> Packing:
+        return pack(self.groups, self.prefix_length, self.tokens.device)
+
+    def features(self, model: PreTrainedModel, offsets: Tensor, *, training: bool = False) -> Tensor:
+        """The model's features under each of the scaled `offsets`. -> [K,T,F]."""
+        if folds(model):
+            return packed_forward(model, self.packing, offsets, training=training)[0]
+        return rows_forward(model, self.groups, offsets)
+
+
+def micro_batches(rollouts: Rollouts, count: int, prefix_length: int, device: torch.device) -> list[MicroBatch]:
+    """`count` slices of nearly equal numbers of completions. A slice may end inside a group."""
+    members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
+    batches, start = [], 0
+    for index in range(count):
+        part = members[len(members) * index // count : len(members) * (index + 1) // count]
+        groups = [
+            Group(rollouts.groups[b].prompt_ids, [rollouts.groups[b].completions[g] for _, g in run])
+            for b, run in groupby(part, lambda member: member[0])
+        ]
+        rows, columns, tokens = torch.tensor(
+            [(b, g, token) for b, g in part for token in rollouts.groups[b].completions[g]]
+        ).T
+        span = slice(start, start + len(tokens))
+        batches.append(
+            MicroBatch(
+                groups,
+                prefix_length,
+                tokens.to(device),
+                rollouts.coefficients[rows].T.to(device),
+                rollouts.advantages[rows, columns].T.to(device),
+                _part(rollouts.sampler_logprobs, span, device),
+                _part(rollouts.old_logprobs, span, device),
+                _part(rollouts.reference_logprobs, span, device),
+            )
+        )
+        start = span.stop
+    return batches
+
+
+def _part(logprobs: Tensor | None, span: slice, device: torch.device) -> Tensor | None:
+    return None if logprobs is None else logprobs[span].to(device)

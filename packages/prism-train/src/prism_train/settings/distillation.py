@@ -1,0 +1,11 @@
+"""Where distillation's defaults differ from training's."""
+
+from typing import Any
+
+DISTILL_DEFAULTS: dict[str, Any] = {
+    "max_steps": 24,
+    "prompts_per_step": 16,
+    "num_generations": 1,
+    "lr_scheduler_type": "linear",
+}
+DISTILL_LORA_LEARNING_RATE = 1e-3
