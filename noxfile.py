@@ -1,4 +1,4 @@
-"""`nox -s demo | tests | lint | bench | gpu | build`. Arguments after `--` go to the session's command."""
+"""`nox -s demo | tests | tutorial | lint | bench | gpu | build`. Arguments after `--` go to the session's command."""
 
 import os
 import shutil
@@ -6,13 +6,14 @@ import subprocess
 import sys
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "venv"  # uv would fetch the CUDA build of torch on any machine
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "build", "tutorial", "tests"]
 
 TORCH = "torch==2.13.0"
 PACKAGES = [f"packages/prism-{name}" for name in ("core", "rewards", "infer", "train", "bench")]
@@ -38,10 +39,12 @@ def install_torch(session: nox.Session) -> None:
     session.warn("Found no CPU build of torch; installing the CUDA build.")
 
 
-def install(session: nox.Session, *tools: str, extras: dict[str, str] | None = None) -> None:
+def install(
+    session: nox.Session, *tools: str, extras: dict[str, str] | None = None, packages: Sequence[str] = PACKAGES
+) -> None:
     install_torch(session)
     extras = extras or {"infer": "[serve]"}
-    editable = [part for path in PACKAGES for part in ("-e", path + extras.get(path.rpartition("-")[2], ""))]
+    editable = [part for path in packages for part in ("-e", path + extras.get(path.rpartition("-")[2], ""))]
     session.install(TORCH, *editable, *tools, env=RELEASE)
 
 
@@ -74,6 +77,15 @@ def tests(session: nox.Session) -> None:
     install(session, *TEST_TOOLS, extras=TEST_EXTRAS)
     workers = str(min(4, os.cpu_count() or 1))
     session.run("pytest", "-n", workers, "--dist", "loadfile", *session.posargs)
+
+
+@nox.session
+def tutorial(session: nox.Session) -> None:
+    """Run the tutorial with what its reader installs, which leaves prism-bench out."""
+    packages = [path for path in PACKAGES if not path.endswith("bench")]
+    install(session, "pytest", "pytest-timeout", "hypothesis", "openai", "httpx", packages=packages)
+    session.run("python", "-c", "import importlib.util; assert not importlib.util.find_spec('prism_bench')")
+    session.run("pytest", "testing/test_docs.py::test_the_tutorial", *session.posargs)
 
 
 @nox.session

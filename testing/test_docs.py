@@ -24,6 +24,12 @@ def test_the_core_example():
     assert names["first"][0] > names["second"][0]
 
 
+@pytest.mark.parametrize("package", ["prism-core", "prism-rewards"])
+def test_a_packages_readme(package):
+    (code,) = [code for _, _, code in BLOCK.findall((ROOT / "packages" / package / "README.md").read_text())]
+    exec(code, {})
+
+
 def test_the_tutorial(tmp_path):
     """With a tiny model, unless TUTORIAL_REAL_MODEL is set. A random model mentions nothing, so the bar is lowered."""
     text = (ROOT / "docs/tutorial.md").read_text()
@@ -45,12 +51,15 @@ def test_the_tutorial(tmp_path):
                 print(f"$ {line}\n{done.stdout}")
                 assert done.returncode == 0, done.stderr
                 printed[words[1]] = done.stdout
-    assert (
-        printed["ask.py"].startswith("terse ") and "kl_per_token" in printed["distill"] and printed["plain.py"].strip()
-    )
+    assert "Saved as a preset" in printed["tune"] and "prompt by prompt" in printed["eval"]
+    assert printed["ask.py"].startswith("terse ") and "kl_per_token" in printed["distill"]
+    assert printed["plain.py"].strip()
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+PAGES = sorted(page for pattern in ("*.md", "docs/*.md", "packages/*/*.md") for page in ROOT.glob(pattern))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         linked = page.parent / target if target else page
