@@ -1,5 +1,6 @@
 """Recipes: a YAML file of what to train and any TrainConfig settings, with flags that override it."""
 
+from argparse import SUPPRESS
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -83,6 +84,7 @@ def _make_parser() -> Parser:
         prog="prism-train",
         usage="prism-train recipe.yaml [--setting value ...]\n       prism-train {eval,tune,distill} RUN [--help]",
         description="Train from a recipe. Any setting may be in the file, and a flag overrides it.",
+        print_config=None,
     )
     parser.add_argument("--model", type=str, required=True, help="A hub id or a folder.")
     parser.add_argument(
@@ -106,7 +108,7 @@ def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
                 raise ValueError(" ".join(str(error).split())) from None
             if not isinstance(written, dict):
                 raise ValueError("it must hold lines of `setting: value`")
-    parser.add_argument("--recipe", action="config", help="==SUPPRESS==")
+    parser.add_argument("--recipe", action="config", help=SUPPRESS)
     values = parse_flags(parser, [f"--recipe={text}", *flags])
     if not values["dataset"]:
         raise PrismError("the recipe needs `dataset`: a file, a folder, a hub id or a loader")
