@@ -11,6 +11,7 @@ NAN = math.nan
 MODES = {
     "group": core.group_advantages,
     "sum": core.sum_advantages,
+    "positive": lambda r: core.positive_advantages(core.group_advantages(r)),
     "product": core.product_advantages,
     "gdpo": core.gdpo_advantages,
     "pooled": lambda r: core.pooled_advantages(r, None, core.group_variance(r).sum().expand(r.shape[2])),

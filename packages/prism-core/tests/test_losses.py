@@ -34,6 +34,12 @@ def test_branch_ratio_is_over_the_mixture():
     assert branch_loss(logprobs, mixture, torch.tensor([[1.0], [2.0]])).item() == pytest.approx(-1.1 - 2 * 0.9)
 
 
+def test_a_branchs_ratio_has_no_cap():
+    assert branch_loss(torch.tensor([[[math.log(50)]]]), torch.zeros(1, 1), -torch.ones(1, 1)).item() == pytest.approx(
+        50
+    )
+
+
 @given(tensors((3, 2, 2), st.floats(-2000, 0)), tensors((2, 2), st.floats(-5, 5)))
 def test_gradients_are_finite_however_far_apart(logprobs, advantages):
     logprobs = logprobs.float().requires_grad_()

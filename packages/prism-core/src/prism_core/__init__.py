@@ -8,16 +8,15 @@ from prism_core.advantages import (
     product_advantages,
     sum_advantages,
 )
-from prism_core.failure import NegativeWeighting, failure_scores, negative_advantages
 from prism_core.losses import branch_loss, clipped_loss, kl_divergence, kl_estimate, token_logprobs
 from prism_core.mixture import compose_logits, mixture_alpha, sample_weights
+from prism_core.shaping import NegativeWeighting, negative_advantages, positive_advantages
 
 __all__ = [
     "NegativeWeighting",
     "branch_loss",
     "clipped_loss",
     "compose_logits",
-    "failure_scores",
     "gdpo_advantages",
     "group_advantages",
     "group_variance",
@@ -26,6 +25,7 @@ __all__ = [
     "mixture_alpha",
     "negative_advantages",
     "pooled_advantages",
+    "positive_advantages",
     "product_advantages",
     "sample_weights",
     "sum_advantages",

@@ -21,7 +21,7 @@ def _center(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return torch.where(present, shifted - shifted.sum(dim, keepdim=True) / count.clamp(min=1), 0), count
 
 
-def standardize(values: Tensor, dim: int) -> Tensor:
+def _standardize(values: Tensor, dim: int) -> Tensor:
     """z(x) = (x − mean) / (std + 1e-4) along `dim`, with Bessel's correction, as in TRL.
 
     NaNs are left out and get 0. Constant values, or fewer than two, give exact zeros and finite gradients.
@@ -31,7 +31,7 @@ def standardize(values: Tensor, dim: int) -> Tensor:
     return centered / (std + 1e-4)
 
 
-def fill_missing(terms: Tensor, present: Tensor, neutral: float) -> Tensor:
+def _fill_missing(terms: Tensor, present: Tensor, neutral: float) -> Tensor:
     """Give each absent term [B,G,N] its group's mean, or `neutral` if the whole group lacks it."""
     terms = widen(terms)
     anchor = torch.where(present, terms, -torch.inf).amax(1, keepdim=True).detach()
@@ -40,9 +40,9 @@ def fill_missing(terms: Tensor, present: Tensor, neutral: float) -> Tensor:
     return torch.where(present, terms, anchor + spread / present.sum(1, keepdim=True).clamp(min=1))
 
 
-def standardize_scored(values: Tensor, present: Tensor) -> Tensor:
+def _standardize_scored(values: Tensor, present: Tensor) -> Tensor:
     """z within each group of `values` [B,G], leaving out completions that have no reward at all."""
-    return standardize(torch.where(present.any(-1), values, torch.nan), 1)
+    return _standardize(torch.where(present.any(-1), values, torch.nan), 1)
 
 
 def _weighted_sum(terms: Tensor, weights: Weights) -> Tensor:
@@ -54,16 +54,16 @@ def _weighted_sum(terms: Tensor, weights: Weights) -> Tensor:
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
-    """Aₖ = z(rₖ) within each group, one per positive branch (the paper's). [B,G,N] -> [B,G,N]."""
+    """Âₖ = z(rₖ) within each group (the paper's Equation 2). [B,G,N] -> [B,G,N]."""
     check_groups("rewards", rewards)
-    return standardize(rewards, 1)
+    return _standardize(rewards, 1)
 
 
 def sum_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
     """GRPO-Sum: z(Σₖ wₖrₖ). [B,G,N] -> [B,G]; `weights` is [N] or [B,N], and 1 if left out."""
     check_groups("rewards", rewards)
     present = ~rewards.isnan()
-    return standardize_scored(_weighted_sum(fill_missing(rewards, present, 0.0), weights), present)
+    return _standardize_scored(_weighted_sum(_fill_missing(rewards, present, 0.0), weights), present)
 
 
 def product_advantages(rewards: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ def product_advantages(rewards: Tensor) -> Tensor:
     if not torch.compiler.is_compiling() and ((rewards < 0) | (rewards > 1)).any():
         raise ValueError("rewards must lie in [0, 1] for a product: map each by its bounds or a sigmoid first")
     present = ~rewards.isnan()
-    return standardize_scored(fill_missing(rewards, present, 1.0).prod(-1), present)
+    return _standardize_scored(_fill_missing(rewards, present, 1.0).prod(-1), present)
 
 
 def gdpo_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
@@ -82,7 +82,7 @@ def gdpo_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
     """
     summed = _weighted_sum(group_advantages(rewards), weights)
     scored = torch.where(rewards.isnan().all(-1), torch.nan, summed)
-    return standardize(scored.flatten(), 0).view_as(summed)
+    return _standardize(scored.flatten(), 0).view_as(summed)
 
 
 def group_variance(rewards: Tensor) -> Tensor:
@@ -107,4 +107,4 @@ def pooled_advantages(rewards: Tensor, weights: Weights, variance: Tensor) -> Te
     present = ~rewards.isnan()
     centered = _center(rewards, 1)[0]
     scale = torch.where(variance > 0, variance.detach().rsqrt(), 0).to(centered)
-    return standardize_scored(_weighted_sum(centered * scale, weights), present)
+    return _standardize_scored(_weighted_sum(centered * scale, weights), present)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from prism_core.tensors import check_shape, widen
 
+_OVERFLOW = 1e9
+
 
 def token_logprobs(logits: Tensor, tokens: Tensor, *, temperature: float = 1.0) -> Tensor:
     """log softmax(z / temperature)[y]. [...,V] and [...] -> [...]."""
@@ -47,12 +49,10 @@ def branch_loss(
     *,
     epsilon: float = 0.2,
     epsilon_high: float | None = None,
-    max_ratio: float = 3.0,
 ) -> Tensor:
-    """The `branch` update: `clipped_loss` with ρ = πₖ(y) / π*_old(y), summed over branches.
+    """PRISM's loss (Equations 12 and 13): `clipped_loss` with ρ = πₖ(y) / π*_old(y), summed over branches.
 
-    The denominator is the mixture that sampled the token (our reading). With each branch's own old policy there,
-    the branches drift from the mixture and the text degrades.
+    The denominator is the mixture that sampled the token. As in the paper ρ has no cap, short of overflowing.
 
     Args:
         logprobs: [K,...,T], each branch's.
@@ -64,7 +64,7 @@ def branch_loss(
     """
     check_shape("mixture_logprobs", mixture_logprobs, logprobs.shape[1:])
     old = mixture_logprobs.expand_as(logprobs)
-    losses = clipped_loss(logprobs, old, advantages, epsilon=epsilon, epsilon_high=epsilon_high, max_ratio=max_ratio)
+    losses = clipped_loss(logprobs, old, advantages, epsilon=epsilon, epsilon_high=epsilon_high, max_ratio=_OVERFLOW)
     return losses.sum(0)
 
 

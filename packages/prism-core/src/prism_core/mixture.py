@@ -45,7 +45,7 @@ def compose_logits(
 
 
 def mixture_alpha(weights: Tensor, gamma: float) -> Tensor:
-    """α = (1 + γ)·w / Σw along the last axis (ours), so that Σα − γ = 1; any other sum acts as a temperature."""
+    """α = (1 + γ)·w / Σw along the last axis, so that Σα − γ = 1 (Equation 6); any other sum acts as a temperature."""
     weights = widen(weights)
     return (1 + gamma) * weights / weights.sum(-1, keepdim=True)
 
