@@ -31,6 +31,12 @@ def test_extraction(text, letter):
     assert choice_correctness([text], ground_truth=["B"], choices=[OPTIONS]) == [letter == "B"]
 
 
+def test_the_paper_reads_the_answer_block_alone():
+    replies = [GOOD, "\\boxed{B}", "The answer is B."]
+    assert choice_correctness(replies, ground_truth=["B"] * 3, block_only=True) == [1, 0, 0]
+    assert choice_correctness(replies, ground_truth=["B"] * 3) == [1, 1, 1]
+
+
 def test_options_that_look_alike():
     assert extract_choice("<answer>Aa</answer>", ["AA", "Aa", "aa"]) == "B"
     assert extract_choice("<answer>A</answer>", ["B", "A"]) == "A"
@@ -49,7 +55,12 @@ def test_options_that_look_alike():
         (GOOD.replace(">B<", ">AB<"), {}, 0),
         (GOOD.replace(">B<", ">water<"), {}, 0),
         (GOOD.replace(">B<", ">water<"), {"accept_text": True}, 1),
-        (GOOD.replace("reasoning", "think"), {}, 0),
+        (GOOD.replace("reasoning", "think"), {}, 1),
+        (GOOD.replace("reasoning", "think"), {"reasoning_tag": "reasoning"}, 0),
+        ("Well <think>so</think> and <answer>it is B</answer>.", {"order_only": True}, 1),
+        ("<answer>B</answer><think>so</think>", {"order_only": True}, 0),
+        ("<think>so <answer>B</answer></think>", {"order_only": True}, 0),
+        ("<think>so</think><answer>B", {"order_only": True}, 0),
         (GOOD.replace("reasoning", "think"), {"reasoning_tag": "think"}, 1),
         ("so</think><answer>A</answer>", {"reasoning_tag": "think", "tag_in_prompt": True}, 1),
     ],

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from prism_rewards import RewardError, RewardModel, load_reward
-from tiny import make_tokenizer, save_classifier
+from tiny import make_tokenizer, save_classifier, save_score_model
 
 PROMPTS, REPLIES = ["a long question", "q", "why"], ["x", "a longer reply", ""]
 
@@ -35,3 +35,10 @@ def test_truncation_keeps_the_reply(tmp_path):
 def test_a_language_model_is_refused(base_model):
     with pytest.raises(RewardError, match="no trained sequence classifier"):
         RewardModel(base_model)
+
+
+def test_the_layout_of_the_papers_reward_models(tmp_path):
+    converted = RewardModel(save_classifier(tmp_path / "converted"))
+    assert RewardModel(save_score_model(tmp_path / "published"))(PROMPTS, REPLIES) == converted(PROMPTS, REPLIES)
+    with pytest.raises(RewardError, match="bias"):
+        RewardModel(save_score_model(tmp_path / "biased", bias=True))

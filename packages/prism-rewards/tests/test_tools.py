@@ -78,7 +78,7 @@ def test_format(text, gold, expected):
 
 def test_length():
     texts = [f"<think>{'w ' * n}</think>" for n in (0, 100, 256, 900)] + ["<think>a b", "a b</think>"]
-    assert tool_length(texts) == [0, 0.2, 0.5, 1, 0, 0]
+    assert tool_length(texts) == [0, 100 / 512, 0.5, 1, 0, 0]
     assert tool_length(["<think>a b c</think><think>a</think>"], max_words=4) == [0.25]
 
 

@@ -7,6 +7,10 @@ from prism_rewards.convention import Bounds, Completion, RewardError, check_boun
 
 Prompt = str | Sequence[Mapping[str, Any]]
 
+# align-anything's layout, which the paper's reward models have: a decoder, and one linear head on its last token.
+_SCORE_MODELS = ("RewardModel", "ForScore", "ForCausalLM")
+_SCORE_HEAD = {r"^score_head\.": "score."}
+
 
 class RewardModel:
     """Scores with the classifier's own tokenizer and chat template.
@@ -46,20 +50,27 @@ class RewardModel:
                 raise RewardError(f"{name} must be one of {valid}, got {value!r}")
         try:
             import torch
-            from transformers import AutoModelForSequenceClassification, AutoTokenizer
+            from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
         except ImportError as error:
             raise RewardError("reward models need torch and transformers: install the extra [models]") from error
 
         options = {"revision": revision, "trust_remote_code": trust_remote_code}
         try:
+            config = AutoConfig.from_pretrained(model_id, **options)
+            if any(name.endswith(_SCORE_MODELS) for name in config.architectures or []):
+                config.num_labels = 1  # their configs leave it at the default of two
             model, report = AutoModelForSequenceClassification.from_pretrained(
-                model_id, dtype=dtype, output_loading_info=True, **options
+                model_id, config=config, key_mapping=_SCORE_HEAD, dtype=dtype, output_loading_info=True, **options
             )
             self.tokenizer = AutoTokenizer.from_pretrained(model_id, padding_side="right", **options)
         except (OSError, ValueError) as error:
             raise RewardError(f"cannot load reward model {model_id!r}: {str(error).splitlines()[0]}") from error
         if report["missing_keys"]:
             raise RewardError(f"{model_id!r} is no trained sequence classifier: it lacks {min(report['missing_keys'])}")
+        if unused := [key for key in report["unexpected_keys"] if key.startswith("score")]:
+            raise RewardError(
+                f"{model_id!r} has a head weight that would be ignored, {min(unused)}; wrap it in a function"
+            )
         labels = [model.config.id2label[index] for index in range(model.config.num_labels)]
         label = 0 if label is None and len(labels) == 1 else label
         if label not in [*labels, *range(len(labels))]:

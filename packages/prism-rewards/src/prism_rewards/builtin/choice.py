@@ -29,22 +29,23 @@ def _by_text(answer: str, options: Sequence[str]) -> str | None:
     return None
 
 
-def _stated_answer(reply: str) -> str:
+def _stated_answer(reply: str, block_only: bool) -> str:
     closed, found, _ = reply.rpartition("</answer>")
-    if found and (block := between(closed + found, "answer", last=True)) is not None:
-        return block
+    block = between(closed + found, "answer", last=True)
+    if block is not None or block_only:
+        return block or ""
     if "\\boxed{" in reply:
         return reply.rpartition("\\boxed{")[2].partition("}")[0].removeprefix("\\text{")
     parts = _ANSWER_IS.split(reply)
     return parts[-1] if len(parts) > 1 else ""
 
 
-def extract_choice(reply: str, options: Sequence[str] = ()) -> str | None:
+def extract_choice(reply: str, options: Sequence[str] = (), *, block_only: bool = False) -> str | None:
     """The letter given in the last answer block, else in `\\boxed{}`, else after a closing "answer is".
 
     It may be written as `B`, `(B)`, `B. option text` or the option's text. Naming several gives None.
     """
-    answer = _stated_answer(reply).strip().removesuffix(".").strip("* ")
+    answer = _stated_answer(reply, block_only).strip().removesuffix(".").strip("* ")
     if answer not in _letters(options) and (letter := _by_text(answer, options)):
         return letter
     match = _LABELLED.fullmatch(answer)
@@ -63,35 +64,55 @@ def _well_formed(reply: str, options: Sequence[str], tag: str, accept_text: bool
     return answer in _letters(options) or (accept_text and _by_text(answer, options) is not None)
 
 
+def _in_order(reply: str, tag: str) -> bool:
+    for mark in (f"<{tag}>", f"</{tag}>", "<answer>", "</answer>"):
+        _, found, reply = reply.partition(mark)
+        if not found:
+            return False
+    return True
+
+
 @bounded((0, 1))
 def choice_format(
     completions: Sequence[Completion],
     *,
-    reasoning_tag: str = "reasoning",
+    reasoning_tag: str | None = None,
     tag_in_prompt: bool = False,
     accept_text: bool = False,
+    order_only: bool = False,
     **columns: Any,
 ) -> list[float | None]:
     """1 if the whole reply is one reasoning block and then one `<answer>` block that holds a valid letter.
 
     Args:
+        reasoning_tag: by default either `think` or `reasoning`.
+        order_only: the paper's rule: both pairs of tags are there and in order, whatever is in and around them.
         tag_in_prompt: the chat template opens the reasoning block itself, as R1's does.
         accept_text: an option's text may stand for its letter. Very small models cannot pick letters.
     """
-    opening = f"<{reasoning_tag}>" if tag_in_prompt else ""
+    tags = [reasoning_tag] if reasoning_tag else ["think", "reasoning"]
+
+    def passes(reply: str, options: Sequence[str], tag: str) -> bool:
+        whole = (f"<{tag}>" if tag_in_prompt else "") + reply.strip()
+        return _in_order(whole, tag) if order_only else _well_formed(whole, options, tag, accept_text)
+
     pairs = zip(map(completion_text, completions), _options(columns, len(completions)), strict=True)
-    return [
-        float(_well_formed(opening + reply.strip(), options, reasoning_tag, accept_text)) for reply, options in pairs
-    ]
+    return [float(any(passes(reply, options, tag) for tag in tags)) for reply, options in pairs]
 
 
 @bounded((0, 1))
-def choice_correctness(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
-    """1 if `extract_choice` finds the gold letter, whatever the format. None where the gold is no valid letter."""
+def choice_correctness(
+    completions: Sequence[Completion], *, block_only: bool = False, **columns: Any
+) -> list[float | None]:
+    """1 if `extract_choice` finds the gold letter, whatever the format. None where the gold is no valid letter.
+
+    Args:
+        block_only: the paper's rule: the answer is read from the answer block alone.
+    """
     scores: list[float | None] = []
     rows = zip(completions, ground_truths(columns), _options(columns, len(completions)), strict=True)
     for completion, gold, options in rows:
         letter = str(gold).strip().upper()
-        chosen = extract_choice(completion_text(completion), options)
+        chosen = extract_choice(completion_text(completion), options, block_only=block_only)
         scores.append(float(chosen == letter) if letter in _letters(options) else None)
     return scores

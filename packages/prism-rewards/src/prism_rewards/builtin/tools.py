@@ -102,4 +102,4 @@ def tool_correctness(completions: Sequence[Completion], **columns: Any) -> list[
 def tool_length(completions: Sequence[Completion], *, max_words: int = 512, **columns: Any) -> list[float | None]:
     """Words in the last thought, as a share of `max_words`. Longer is better."""
     thoughts = (between(completion_text(completion), "think", last=True) or "" for completion in completions)
-    return [min(1.0, round(len(thought.split()) / max_words, 2)) for thought in thoughts]
+    return [min(1.0, len(thought.split()) / max_words) for thought in thoughts]
