@@ -64,3 +64,11 @@ def test_a_bad_line_is_named_before_anything_is_written(generate, tmp_path, line
     with pytest.raises(SystemExit, match="line 3"):
         generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl")
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_strength_as_a_flag_and_on_a_line(generate, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "hi"}\n{"prompt": "hi", "strength": 1}')
+    generate("--input", tmp_path / "in.jsonl", "--weights", "a=1,b=0", "--strength", 4)
+    written = [json.loads(line)["completion"] for line in capsys.readouterr().out.splitlines()]
+    expected = make_policy().generate(["hi"] * 2, {"a": 1, "b": 0}, strength=[4, 1], max_new_tokens=6)
+    assert written == [reply.text for reply in expected] and written[0] != written[1]

@@ -157,3 +157,24 @@ def test_compiled_step_is_one_graph_never_recompiles_and_matches_eager():
     for out, eager in zip(compiled, policy.decode(requests), strict=True):
         assert out.token_ids == eager.token_ids
         assert out.logprobs == pytest.approx(eager.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+def test_an_inserted_prefix_follows_the_prompt(kind, tmp_path):
+    policy = Policy.from_model(make_model(kind), make_tokenizer(), ["a", "b"], insert_prefix=True)
+    policy.offsets.normal_()
+    policy.save_pretrained(tmp_path)
+    policy, (newline,) = Policy.from_pretrained(tmp_path, dtype="float32"), make_tokenizer()("\n")["input_ids"][1:]
+    requests = mixed_requests(policy)
+    for request, out in zip(requests, policy.decode(requests), strict=True):
+        logits = branch_logits(make_model(kind), policy.scaled_offsets, [*request.prompt_ids, newline], out.token_ids)
+        mixture = torch.einsum("k,ktv->tv", torch.tensor(request.coefficients), logits)
+        expected = token_logprobs(mixture, torch.tensor(out.token_ids), temperature=request.sampling.temperature)
+        assert out.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_an_inserted_prefix_counts_against_the_context():
+    policy = Policy.from_model(make_model("gpt2", n_positions=16), make_tokenizer(), ["a"], insert_prefix=True)
+    assert len(policy.generate(["hi"], max_new_tokens=7, ignore_eos=True)[0].token_ids) == 7
+    with pytest.raises(PrismError, match="over the limit of 15"):
+        policy.generate(["hi"], max_new_tokens=8)

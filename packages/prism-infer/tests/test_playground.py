@@ -40,8 +40,11 @@ def test_moving_a_slider_changes_that_reply(page, tmp_path):
         page.fill("#prompt", "hi")
         left, right = replies(page, page.locator("#generate").click)
         moved = replies(page, lambda: page.get_by_label("a", exact=True).first.fill("0"))
+        stretched = replies(page, lambda: page.get_by_label("strength").first.fill("4"))
     assert left != right and moved[0] != left and moved[1] == right
     assert moved[0] == make_policy().generate(["hi"], {"a": 0, "b": 1}, max_new_tokens=16)[0].text
+    assert stretched[0] == make_policy().generate(["hi"], {"a": 0, "b": 1}, strength=4, max_new_tokens=16)[0].text
+    assert stretched[0] != moved[0]
     assert all(url.startswith(server.url) for url in requested)
 
 

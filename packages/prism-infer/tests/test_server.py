@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
+import torch
 
-from prism_infer import Preset
-from prism_infer.policy.storage import save_preset
+from prism_infer import Policy, Preset
+from prism_infer.policy.storage import save_preset, save_strength
 from prism_infer.serving.tool_calls import split_calls
 from servers import serve
-from tiny import TOOLS, make_policy, scripted_policy
+from tiny import TOOLS, make_model, make_policy, make_tokenizer, scripted_policy
 
 HI = [{"role": "user", "content": "hi"}]
 CALL = 'On it.<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
@@ -197,3 +198,18 @@ def test_tool_calls_one_per_line_and_broken_ones():
     )
     assert (content, [call["function"]["name"] for call in calls]) == ("", ["f", "g"])
     assert split_calls("a<tool_call>f(1)</tool_call>") == ("a<tool_call>f(1)</tool_call>", [])
+
+
+def test_strength_and_an_inserted_prefix_to_the_end_of_the_context(tmp_path):
+    policy = Policy.from_model(make_model("gpt2", n_positions=24), make_tokenizer(), ["a", "b"], insert_prefix=True)
+    policy.offsets.normal_(generator=torch.Generator().manual_seed(0)).mul_(5)
+    policy.save_pretrained(tmp_path)
+    save_strength(tmp_path, 6)
+    body = {"messages": HI, "weights": {"a": 1, "b": 0}, "temperature": 0, "ignore_eos": True}
+    with serve(tmp_path) as server:
+        replies = [post(server, body | own).json() for own in ({}, {"strength": 1})]
+        assert post(server, body | {"strength": -1}).status_code == 400
+        assert httpx.get(f"{server.url}/v1/models").json()["data"][0]["prism"]["strength"] == 6
+    expected = policy.generate([HI] * 2, {"a": 1, "b": 0}, strength=[6, 1], max_new_tokens=15, ignore_eos=True)
+    assert [reply["choices"][0]["message"]["content"] for reply in replies] == [out.text for out in expected]
+    assert expected[0].text != expected[1].text and replies[0]["usage"]["total_tokens"] == 23

@@ -14,7 +14,6 @@ from rich.progress import track
 from prism_infer.engine.request import Sampling, for_row
 from prism_infer.errors import PrismError, blame
 from prism_infer.generation import Policy
-from prism_infer.policy.config import Weights
 
 _ADDED = ("completion", "finish_reason", "completion_tokens")
 
@@ -41,21 +40,20 @@ def generate_file(
     lines: Mapping[int, Mapping[str, Any]],
     output: Path | None,
     sampling: Sampling,
-    weights: Weights,
-    gamma: float | None,
+    steering: Mapping[str, Any],
     **engine_options: Any,
 ) -> None:
-    """Check every line first, then write each with its completion, in order, as soon as it is ready."""
+    """Check every line first, then write each with its completion, in order, as soon as it is ready.
+
+    `steering` has the weights, gamma and strength of the lines that lack their own.
+    """
     requests = []
     for index, (number, row) in enumerate(lines.items()):
         own: dict[str, Any] = {
-            name: given if row.get(name) is None else row[name]
-            for name, given in (("weights", weights), ("gamma", gamma))
+            name: [given if row.get(name) is None else row[name]] for name, given in steering.items()
         }
         try:
-            (request,) = policy.requests(
-                [row.get("prompt", row.get("messages"))], sampling, weights=[own["weights"]], gamma=[own["gamma"]]
-            )
+            (request,) = policy.requests([row.get("prompt", row.get("messages"))], sampling, **own)
         except PrismError as error:
             raise PrismError(f"line {number}: {error}") from None
         requests.append(dataclasses.replace(request, sampling=for_row(sampling, index)))

@@ -50,6 +50,7 @@ def _generate(arguments: Sequence[str]) -> None:
     parser.add_argument("--output", help="A new JSONL file; by default standard output.")
     parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset.")
     parser.add_argument("--gamma", type=float)
+    parser.add_argument("--strength", type=float, help="Stretches the weights about the default ones.")
     parser.add_argument("--max_new_tokens", type=int, default=Sampling.max_new_tokens)
     parser.add_argument("--temperature", type=float, default=Sampling.temperature, help="0 is greedy.")
     parser.add_argument("--top_p", type=float, default=Sampling.top_p)
@@ -64,17 +65,17 @@ def _generate(arguments: Sequence[str]) -> None:
         raise PrismError(f"{output} exists; remove it or choose another --output")
     flags["stop"] = tuple(flags["stop"])
     sampling = Sampling(**take(Sampling, flags))
-    weights, gamma = parse_weights(flags["weights"]), flags["gamma"]
-    read_config(locate(flags["policy"], revision=flags["revision"])).coefficients(weights, gamma)
+    steering = {"weights": parse_weights(flags["weights"]), "gamma": flags["gamma"], "strength": flags["strength"]}
+    read_config(locate(flags["policy"], revision=flags["revision"])).coefficients(**steering)
 
     if flags["input"]:
         from prism_infer.batch import generate_file, read_lines
 
         lines = read_lines(Path(flags["input"]))
-        generate_file(_load(flags), lines, output, sampling, weights, gamma, **_engine_options(flags))
+        generate_file(_load(flags), lines, output, sampling, steering, **_engine_options(flags))
     else:
         policy = _load(flags)
-        requests = policy.requests([flags["prompt"]], sampling, weights=weights, gamma=gamma)
+        requests = policy.requests([flags["prompt"]], sampling, **steering)
         print(policy.decode(requests, **_engine_options(flags))[0].text)
 
 

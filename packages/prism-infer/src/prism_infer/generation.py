@@ -11,6 +11,8 @@ from prism_infer.policy.config import Weights
 from prism_infer.policy.weights import PolicyWeights
 from prism_infer.prompts.encoding import Prompt, encode_prompt
 
+PerPrompt = float | Sequence[float | None] | None
+
 
 class Policy(PolicyWeights):
     """Load one with `from_pretrained` or `from_base`, and call `generate`."""
@@ -21,18 +23,20 @@ class Policy(PolicyWeights):
         sampling: Sampling,
         *,
         weights: Weights | Sequence[Weights] = None,
-        gamma: float | Sequence[float | None] | None = None,
+        gamma: PerPrompt = None,
+        strength: PerPrompt = None,
     ) -> list[Request]:
         """Encode and check prompts. Each gets its own seed, from the given one and its place in the list."""
         if isinstance(prompts, str | Mapping) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise PrismError("prompts must be a list of prompts; wrap a single string or conversation in a list")
-        all_weights, gammas = _per_prompt("weights", weights, len(prompts)), _per_prompt("gamma", gamma, len(prompts))
+        given = {"weights": weights, "gamma": gamma, "strength": strength}
+        steering = [_per_prompt(name, value, len(prompts)) for name, value in given.items()]
         requests = []
         for index, prompt in enumerate(prompts):
             try:
                 request = Request(
                     tuple(encode_prompt(self.tokenizer, prompt)),
-                    self.config.coefficients(all_weights[index], gammas[index]),
+                    self.config.coefficients(*(values[index] for values in steering)),
                     for_row(sampling, index),
                 )
                 check_request(self, request)
@@ -45,7 +49,7 @@ class Policy(PolicyWeights):
         self, requests: Sequence[Request], *, max_batch_size: int = DEFAULT_BATCH_SIZE, **options: Any
     ) -> Engine:
         """An `Engine` whose cache is no larger than `requests` need."""
-        entries = max(request.cache_entries(self.config.prefix_length) for request in requests)
+        entries = max(request.cache_entries(self.config) for request in requests)
         return Engine(self, row_entries=entries, max_batch_size=min(max_batch_size, len(requests)), **options)
 
     def decode(self, requests: Sequence[Request], **engine_options: Any) -> list[Completion]:
@@ -56,7 +60,8 @@ class Policy(PolicyWeights):
         prompts: Sequence[Prompt],
         weights: Weights | Sequence[Weights] = None,
         *,
-        gamma: float | Sequence[float | None] | None = None,
+        gamma: PerPrompt = None,
+        strength: PerPrompt = None,
         max_batch_size: int = DEFAULT_BATCH_SIZE,
         kv_budget_gb: float | None = None,
         **sampling: Any,
@@ -66,9 +71,10 @@ class Policy(PolicyWeights):
         Args:
             weights: a weight for every reward, or a preset's name, or a list of those with one per prompt.
             gamma: the negative branch's weight, or one per prompt.
+            strength: stretches the weights about the policy's default ones; or one per prompt.
             sampling: the fields of `Sampling`, such as `max_new_tokens`, `temperature` and `seed`.
         """
-        requests = self.requests(prompts, Sampling(**sampling), weights=weights, gamma=gamma)
+        requests = self.requests(prompts, Sampling(**sampling), weights=weights, gamma=gamma, strength=strength)
         return self.decode(requests, max_batch_size=max_batch_size, kv_budget_gb=kv_budget_gb)
 
 

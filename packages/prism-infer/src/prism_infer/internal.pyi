@@ -2,6 +2,7 @@ from .commands import Parser as Parser, dispatch as dispatch, given as given, ta
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
 from .errors import blame as blame, short_errors as short_errors, summary as summary
 from .files import Location as Location, write_atomically as write_atomically
+from .generation import PerPrompt as PerPrompt
 from .model.features import context_length as context_length, folds as folds
 from .model.loading import (
     copy_model as copy_model,
@@ -25,6 +26,7 @@ from .model.rows import rows_forward as rows_forward
 from .policy.config import (
     DEFAULT_GAMMA as DEFAULT_GAMMA,
     MAX_GAMMA as MAX_GAMMA,
+    MAX_STRENGTH as MAX_STRENGTH,
     Weights as Weights,
     make_branches as make_branches,
     normalize_weights as normalize_weights,
@@ -33,10 +35,12 @@ from .policy.config import (
 from .policy.storage import (
     CONFIG as CONFIG,
     PREFIXES as PREFIXES,
+    check_local as check_local,
     check_preset_target as check_preset_target,
     locate as locate,
     read_config as read_config,
     save_preset as save_preset,
+    save_strength as save_strength,
     write_config as write_config,
 )
 from .prompts.encoding import encode_prompt as encode_prompt

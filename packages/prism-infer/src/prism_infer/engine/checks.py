@@ -8,6 +8,12 @@ from prism_infer.model.features import context_length
 from prism_infer.policy.weights import PolicyWeights
 
 
+def usable_length(policy: PolicyWeights) -> int | None:
+    """The most tokens that a prompt and its completion may have: the model's context, less any inserted prefix."""
+    context = context_length(policy.model.config)
+    return None if context is None else context - len(policy.config.inserted_ids)
+
+
 def check_length(prompt_tokens: int, max_new_tokens: int, limit: int | None) -> None:
     if prompt_tokens == 0:
         raise PrismError("the prompt is empty")
@@ -19,7 +25,7 @@ def check_length(prompt_tokens: int, max_new_tokens: int, limit: int | None) -> 
 
 
 def check_request(policy: PolicyWeights, request: Request) -> None:
-    check_length(len(request.prompt_ids), request.sampling.max_new_tokens, context_length(policy.model.config))
+    check_length(len(request.prompt_ids), request.sampling.max_new_tokens, usable_length(policy))
     vocabulary = len(policy.model.get_input_embeddings().weight)
     if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= vocabulary:
         raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")

@@ -68,7 +68,7 @@ class Engine:
     def check(self, request: Request) -> None:
         """Refuse a request that could not be decoded to its end. Safe to call from any thread."""
         check_request(self.policy, request)
-        if (entries := request.cache_entries(self.policy.config.prefix_length)) > self.row_entries:
+        if (entries := request.cache_entries(self.policy.config)) > self.row_entries:
             raise PrismError(f"the request needs {entries} KV entries, over this engine's {self.row_entries}")
 
     def add(self, request: Request) -> Completion:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Literal
 
 from prism_infer.errors import PrismError
+from prism_infer.policy.config import PolicyConfig
 
 DEFAULT_BATCH_SIZE = 64
 MAX_TOP_LOGPROBS = 20
@@ -77,10 +78,11 @@ class Request:
         """The branches that are computed: those whose coefficient is not 0."""
         return tuple(branch for branch, coefficient in enumerate(self.coefficients) if coefficient)
 
-    def cache_entries(self, prefix_length: int) -> int:
+    def cache_entries(self, config: PolicyConfig) -> int:
         """KV entries at full length: the stem once, and every later token once per lane."""
-        prefix = min(prefix_length, len(self.prompt_ids))
-        return len(self.prompt_ids) - prefix + len(self.lanes) * (prefix + self.sampling.max_new_tokens)
+        length = len(self.prompt_ids) + len(config.inserted_ids)
+        prefix = min(config.prefix_length, length)
+        return length - prefix + len(self.lanes) * (prefix + self.sampling.max_new_tokens)
 
 
 @dataclass(eq=False)

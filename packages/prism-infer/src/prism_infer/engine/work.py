@@ -1,6 +1,6 @@
 """What passes between the engine's parts in a step: the scheduler's Work, the runner's Logits, the sampler's Draws."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -22,11 +22,12 @@ class Draw:
 
 
 class Row:
-    """A request in the engine, and its completion so far."""
+    """A request in the engine, with any inserted prefix after its prompt, and its completion so far."""
 
     def __init__(self, request: Request, policy: PolicyWeights) -> None:
         sampling = request.sampling
-        self.request, self.completion = request, Completion()
+        self.request = replace(request, prompt_ids=(*request.prompt_ids, *policy.config.inserted_ids))
+        self.completion = Completion()
         self.generator = torch.Generator(policy.model.device)
         if sampling.seed is None:
             self.generator.seed()

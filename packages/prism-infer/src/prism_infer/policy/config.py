@@ -9,9 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prism_infer.errors import PrismError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DEFAULT_GAMMA = 0.05  # the paper's
 MAX_GAMMA = 100.0
+MAX_STRENGTH = 100.0
 
 _NUMBER = int | float | Real  # Real admits numpy's scalars
 
@@ -32,6 +33,7 @@ class Branch(_Frozen):
 class Preset(_Frozen):
     weights: dict[str, float]
     gamma: float
+    strength: float = 1.0
 
 
 def make_branches(rewards: Sequence[str], *, shared: bool = False, negative: bool = True) -> tuple[Branch, ...]:
@@ -89,9 +91,11 @@ class PolicyConfig(_Frozen):
     branches: tuple[Branch, ...] = Field(min_length=1)
     prefix_length: int = Field(ge=1)
     prefix_scale: float
+    inserted_ids: tuple[int, ...] = ()  # follow every prompt and carry the offsets; without them its last tokens do
     stop_token_ids: tuple[int, ...]
     default_weights: dict[str, float] = {}
     gamma: float = DEFAULT_GAMMA
+    strength: float = 1.0
     presets: dict[str, Preset] = {}
     files: tuple[str, ...] = ()
 
@@ -102,6 +106,8 @@ class PolicyConfig(_Frozen):
         expected = make_branches(self.rewards, shared=shared, negative=self.has_negative)
         if self.branches != expected:
             raise PrismError("branches must be one per reward or one shared, then at most one negative")
+        if len(self.inserted_ids) not in (0, self.prefix_length):
+            raise PrismError("inserted_ids must be empty or as long as the prefix")
         for preset in [None, *self.presets]:
             self.coefficients(preset)
         return self
@@ -115,24 +121,46 @@ class PolicyConfig(_Frozen):
     def has_negative(self) -> bool:
         return self.branches[-1].role == "negative"
 
-    def coefficients(self, weights: Weights = None, gamma: float | None = None) -> tuple[float, ...]:
-        """Each branch's factor in z*: α = (1 + γ)·w/Σw, then −γ. They sum to 1."""
-        if weights is not None and not self.rewards:
-            raise PrismError("this policy has one positive branch and cannot be steered; leave weights out")
+    def coefficients(
+        self, weights: Weights = None, gamma: float | None = None, strength: float | None = None
+    ) -> tuple[float, ...]:
+        """Each branch's factor in z*: α = (1 + γ)·`stretched` weights, then −γ. They sum to 1.
+
+        γ and the strength default to the preset's, if `weights` names one, and otherwise to the policy's.
+        """
+        if not self.rewards and (weights is not None or strength not in (None, 1)):
+            raise PrismError(
+                "this policy has one positive branch and cannot be steered; leave weights and strength out"
+            )
         if gamma and not self.has_negative:
             raise PrismError("this policy has no negative branch; leave gamma out")
-        default_gamma = self.gamma if self.has_negative else 0.0
-        if isinstance(weights, str):
-            if weights not in self.presets:
-                raise PrismError(
-                    f"unknown preset {weights!r}; presets: {', '.join(self.presets) or 'none'}. "
-                    f"Or give a weight for each of: {', '.join(self.rewards)}"
-                )
-            preset = self.presets[weights]
-            weights, default_gamma = preset.weights, preset.gamma
-        gamma = default_gamma if gamma is None else gamma
-        if not isinstance(gamma, int | float) or not 0 <= gamma <= MAX_GAMMA:
-            raise PrismError(f"gamma must be a number from 0 to {MAX_GAMMA:g}, got {gamma!r}")
-        chosen = self.default_weights if weights is None else weights
-        shares = normalize_weights(chosen, self.rewards) if self.rewards else [1.0]
+        defaults = self._preset(weights if isinstance(weights, str) else None)
+        gamma = _in_range("gamma", defaults.gamma if gamma is None else gamma, MAX_GAMMA)
+        strength = _in_range("strength", defaults.strength if strength is None else strength, MAX_STRENGTH)
+        chosen = defaults.weights if isinstance(weights, str | None) else weights
+        shares = self.stretched(chosen, strength) if self.rewards else [1.0]
         return (*[(1 + gamma) * share for share in shares], *([-gamma] if self.has_negative else []))
+
+    def stretched(self, weights: Mapping[str, float], strength: float) -> list[float]:
+        """w⁰ + strength·(w − w⁰), with w⁰ the default weights and each summing to 1 (ours). Some may be negative."""
+        shares, defaults = (normalize_weights(given, self.rewards) for given in (weights, self.default_weights))
+        # Written from w, so that a strength of 1 gives it exactly, and a branch of weight 0 is still skipped.
+        return [share + (strength - 1) * (share - default) for share, default in zip(shares, defaults, strict=True)]
+
+    def _preset(self, name: str | None) -> Preset:
+        """The named one, or the policy's own settings."""
+        if name is None:
+            gamma = self.gamma if self.has_negative else 0.0
+            return Preset(weights=self.default_weights, gamma=gamma, strength=self.strength)
+        if name not in self.presets:
+            raise PrismError(
+                f"unknown preset {name!r}; presets: {', '.join(self.presets) or 'none'}. "
+                f"Or give a weight for each of: {', '.join(self.rewards)}"
+            )
+        return self.presets[name]
+
+
+def _in_range(name: str, value: float, most: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, _NUMBER) or not 0 <= value <= most:
+        raise PrismError(f"{name} must be a number from 0 to {most:g}, got {value!r:.40}")
+    return float(value)

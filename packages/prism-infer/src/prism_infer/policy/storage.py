@@ -36,12 +36,13 @@ def read_config(folder: Path) -> PolicyConfig:
         raise PrismError(f"{folder} has no {CONFIG}; give a run folder or a saved policy")
     with blame(f"{folder / CONFIG} is damaged"):
         fields = json.loads((folder / CONFIG).read_bytes())
-        if (version := fields.get("format_version")) != FORMAT_VERSION:
+        if (version := fields.get("format_version")) not in range(1, FORMAT_VERSION + 1):
             raise PrismError(
-                f"{folder / CONFIG} has format_version {version!r}, and this release reads {FORMAT_VERSION}; "
+                f"{folder / CONFIG} has format_version {version!r}, and this release reads 1 to {FORMAT_VERSION}; "
                 "upgrade prism-infer if the policy is newer"
             )
-        config = PolicyConfig.model_validate(fields)
+        # Version 2 added inserted_ids and the strengths, whose defaults are what version 1 did.
+        config = PolicyConfig.model_validate(fields | {"format_version": FORMAT_VERSION})
     # Without its chat template, say, a policy would load and answer differently.
     for name in config.files:
         if not (folder / name).is_file() or not (folder / name).stat().st_size:
@@ -78,12 +79,25 @@ def save_preset(source: Location, name: str, preset: Preset) -> None:
     check_preset_target(source, name)
     folder = locate(source)
     config = read_config(folder)
-    config.coefficients(preset.weights, preset.gamma)
+    config.coefficients(preset.weights, preset.gamma, preset.strength)
     write_config(folder, config.model_copy(update={"presets": {**config.presets, name: preset}}))
+
+
+def save_strength(source: Location, strength: float) -> None:
+    """Set the strength at which a saved policy decodes unless a request or a preset has its own."""
+    check_local(source)
+    folder = locate(source)
+    config = read_config(folder)
+    config.coefficients(strength=strength)
+    write_config(folder, config.model_copy(update={"strength": strength}))
 
 
 def check_preset_target(source: Location, name: str) -> None:
     if not name or "=" in name:
         raise PrismError(f"a preset's name must be non-empty and without '=', got {name!r}")
+    check_local(source)
+
+
+def check_local(source: Location) -> None:
     if not Path(source).expanduser().is_dir():
-        raise PrismError(f"presets are saved in a local policy folder, and {str(source)!r} is not one")
+        raise PrismError(f"presets and the strength are saved in a local policy folder, and {str(source)!r} is not one")

@@ -26,12 +26,12 @@ from prism_infer.model.loading import (
 from prism_infer.model.lora import ADAPTER_WEIGHTS, Adapter
 from prism_infer.policy.config import PolicyConfig, make_branches
 from prism_infer.policy.storage import PREFIXES, locate, read_config, write_policy
-from prism_infer.prompts.encoding import closing_length, stop_token_ids
+from prism_infer.prompts.encoding import closing_length, newline_id, stop_token_ids
 
 
 @dataclass(eq=False)
 class PolicyWeights:
-    """Branch k reads the prompt with `prefix_scale · offsets[k]` added to its last P embeddings.
+    """Branch k reads the prompt and any inserted ids, with `prefix_scale · offsets[k]` added to the last P.
 
     `model` is a plain transformers model, with any adapter merged; `offsets` is [K,P,D] in float32.
     `Policy` adds decoding.
@@ -51,15 +51,21 @@ class PolicyWeights:
         rewards: Sequence[str] | None = None,
         *,
         prefix_length: int | None = None,
+        insert_prefix: bool = False,
     ) -> Self:
-        """An untrained policy around a loaded model, which it freezes. Without rewards it has a single branch."""
+        """An untrained policy around a loaded model, which it freezes. Without rewards it has a single branch.
+
+        With `insert_prefix` the prefix is new positions after the prompt, which start as newlines, as in the paper.
+        """
         plain = rewards is None
+        prefix_length = prefix_length or (1 if plain or insert_prefix else closing_length(tokenizer))
         branches = make_branches(rewards or [], shared=plain, negative=not plain)
         table = model.get_input_embeddings().weight
         config = PolicyConfig(
             base_model=source_name(model.name_or_path) if model.name_or_path else model.config.model_type,
             branches=branches,
-            prefix_length=prefix_length or (1 if plain else closing_length(tokenizer)),
+            prefix_length=prefix_length,
+            inserted_ids=(newline_id(tokenizer),) * prefix_length if insert_prefix else (),
             prefix_scale=table.detach().float().std().item(),
             stop_token_ids=stop_token_ids(model, tokenizer),
             default_weights={name: 1 / len(rewards or []) for name in rewards or []},
@@ -77,16 +83,23 @@ class PolicyWeights:
         device: Device = None,
         revision: str | None = None,
         prefix_length: int | None = None,
+        insert_prefix: bool = False,
         trust_remote_code: bool = False,
     ) -> Self:
-        """An untrained policy, which decodes exactly as the base model does."""
+        """An untrained policy, which decodes exactly as the base model does unless its prefix is inserted."""
         device = pick_device(device)
         options: dict[str, Any] = {
             "revision": exact_revision(model_id, revision),
             "trust_remote_code": trust_remote_code,
         }
         model = load_model(model_id, dtype=pick_dtype(dtype, device), **options).to(device)
-        policy = cls.from_model(model, load_tokenizer(model_id, **options), rewards, prefix_length=prefix_length)
+        policy = cls.from_model(
+            model,
+            load_tokenizer(model_id, **options),
+            rewards,
+            prefix_length=prefix_length,
+            insert_prefix=insert_prefix,
+        )
         policy.config = policy.config.model_copy(update={"base_revision": options["revision"]})
         return policy
 

@@ -63,6 +63,14 @@ def closing_length(tokenizer: PreTrainedTokenizerBase) -> int:
     return max(1, next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), 1))
 
 
+def newline_id(tokenizer: PreTrainedTokenizerBase) -> int:
+    """The token that an inserted prefix starts as. SentencePiece puts a space's token before it."""
+    ids = tokenizer("\n", add_special_tokens=False)["input_ids"][-1:]
+    if tokenizer.decode(ids) != "\n":
+        raise PrismError("this model's tokenizer has no token for a newline; leave insert_prefix off")
+    return int(ids[0])
+
+
 def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
     """Every end-of-sequence id that the tokenizer or the model declares."""
     found: set[int] = set()

@@ -77,7 +77,7 @@ def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIR
             "rewards": policy.config.rewards,
             "has_negative": policy.config.has_negative,
             "chat": bool(policy.tokenizer.chat_template),
-            **policy.config.model_dump(include={"default_weights", "gamma", "presets"}),
+            **policy.config.model_dump(include={"default_weights", "gamma", "strength", "presets"}),
         }
         model = {"id": name, "object": "model", "created": started, "owned_by": "prism"}
         return {"object": "list", "data": [model | {"max_model_len": limits.max_model_len, "prism": steering}]}

@@ -34,6 +34,7 @@ class Body(BaseModel):
     model: str | None = None
     weights: Any = None
     gamma: StrictFloat | None = None
+    strength: StrictFloat | None = None
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = 1.0
     top_p: float = 1.0

@@ -5,9 +5,9 @@ from typing import Any
 
 import uvicorn
 
+from prism_infer.engine.checks import usable_length
 from prism_infer.engine.engine import Engine
 from prism_infer.generation import Policy
-from prism_infer.model.features import context_length
 from prism_infer.serving.app import make_app
 from prism_infer.serving.limits import Limits
 from prism_infer.serving.metrics import Metrics
@@ -18,9 +18,10 @@ def serve(
     policy: Policy, name: str, host: str, port: int, api_key: str | None, limits: Limits, **engine_options: Any
 ) -> None:
     """Runs until SIGTERM or Ctrl-C, then lets the requests in flight finish."""
-    length = min(limits.max_model_len, context_length(policy.model.config) or limits.max_model_len)
+    length = min(limits.max_model_len, usable_length(policy) or limits.max_model_len)
     limits = dataclasses.replace(limits, max_model_len=length)
-    engine, metrics = Engine(policy, row_entries=len(policy.offsets) * length, **engine_options), Metrics()
+    entries = len(policy.offsets) * (length + len(policy.config.inserted_ids))
+    engine, metrics = Engine(policy, row_entries=entries, **engine_options), Metrics()
     worker = Worker(engine, limits.max_queue, metrics)
     print(
         f"Serving {name!r}: {engine.max_rows} completions at once, of up to {length} tokens with their prompt.",

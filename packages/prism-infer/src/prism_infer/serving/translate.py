@@ -36,7 +36,7 @@ def _prompts(policy: PolicyWeights, body: ChatBody | CompletionBody) -> list[lis
 
 def to_requests(engine: Engine, body: ChatBody | CompletionBody, max_model_len: int) -> list[Request]:
     """One per choice, each checked, so that nothing a client sends can fail inside the engine."""
-    coefficients = engine.policy.config.coefficients(body.weights, body.gamma)
+    coefficients = engine.policy.config.coefficients(body.weights, body.gamma, body.strength)
     requests: list[Request] = []
     for ids in _prompts(engine.policy, body):
         if isinstance(body, ChatBody):

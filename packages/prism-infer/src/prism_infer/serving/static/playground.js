@@ -36,7 +36,8 @@ class Pane {
     this.colours = new Map(policy.rewards.map((name, i) => [name, COLOURS[i % COLOURS.length]]));
     this.sliders = new Map(policy.rewards.map((name) => [name, this.addSlider(name, this.colours.get(name))]));
     this.gamma = policy.has_negative ? this.addSlider("γ (negative)", NEGATIVE_COLOUR) : null;
-    const presets = [["default", { weights: policy.default_weights, gamma: policy.gamma }], ...Object.entries(policy.presets)];
+    this.strength = policy.rewards.length > 1 ? this.addSlider("strength", "transparent") : null;
+    const presets = [["default", { ...policy, weights: policy.default_weights }], ...Object.entries(policy.presets)];
     this.select = this.root.querySelector("select");
     this.select.append(new Option("custom"), ...presets.map(([name]) => new Option(name)));
     this.select.options[0].disabled = true;
@@ -45,7 +46,7 @@ class Pane {
       this.generate();
     };
     this.select.selectedIndex = 0;
-    this.set({ weights: start, gamma: policy.gamma });
+    this.set({ ...policy, weights: start });
   }
 
   addSlider(name, colour) {
@@ -62,10 +63,11 @@ class Pane {
     return input;
   }
 
-  set({ weights, gamma }) {
+  set({ weights, gamma, strength }) {
     const largest = Math.max(1, ...Object.values(weights));
     for (const [name, input] of this.sliders) input.value = weights[name] / largest;
     if (this.gamma) Object.assign(this.gamma, { max: Math.max(1, gamma), value: gamma });
+    if (this.strength) Object.assign(this.strength, { max: Math.max(8, strength), value: strength });
     this.showValues();
   }
 
@@ -74,9 +76,11 @@ class Pane {
   }
 
   // A branch pushes a token by its coefficient times how much likelier than the mixture it finds the token.
-  colouredToken({ token, logprob, branches }, { weights, gamma }) {
-    const total = Object.values(weights ?? {}).reduce((a, b) => a + b, 0);
-    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * (weights ? weights[name] / total : 1));
+  colouredToken({ token, logprob, branches }, { weights, gamma, strength }) {
+    const share = (of, name) => of[name] / Object.values(of).reduce((a, b) => a + b);
+    const usual = (name) => share(this.policy.default_weights, name);
+    const stretched = (name) => usual(name) + (strength ?? 1) * (share(weights, name) - usual(name));
+    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * (weights ? stretched(name) : 1));
     const pushes = Object.entries(branches).map(([name, own]) => [name, coefficient(name) * (own - logprob)]);
     const [name, push] = pushes.reduce((a, b) => (b[1] > a[1] ? b : a));
     const span = Object.assign(document.createElement("span"), { textContent: token });
@@ -96,6 +100,7 @@ class Pane {
       ...(this.policy.chat ? { messages: [{ role: "user", content: prompt }] } : { prompt }),
       weights: this.sliders.size ? Object.fromEntries([...this.sliders].map(([name, input]) => [name, input.valueAsNumber])) : null,
       gamma: this.gamma?.valueAsNumber,
+      strength: this.strength?.valueAsNumber,
       temperature: byId("temperature").valueAsNumber,
       max_tokens: byId("max-tokens").valueAsNumber,
       seed: byId("seed").valueAsNumber,
