@@ -28,7 +28,7 @@ def chatty(completions: Sequence[Completion], **columns: Any) -> list[float]:
 def main(out: Path) -> None:
     recipe = read_recipe(built_in("recipes", "safety-miniature"), [])
     model = pretrain(out, **load_profile("quick").miniature)
-    config = dataclasses.replace(recipe.config, output_dir=str(out / "run"), max_steps=300)
+    config = dataclasses.replace(recipe.config, output_dir=str(out / "run"), update="frontier", max_steps=300)
     Trainer(model, {**recipe.rewards, "chatty": f"{Path(__file__).resolve()}:chatty"}, safety(), config).train()
 
 

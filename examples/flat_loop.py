@@ -55,7 +55,7 @@ for step in range(1, STEPS + 1):
     scores = prism.group_advantages(rewards)
 
     optimizer.zero_grad()
-    loss(positive, tokens, old_logprobs, scores[0].T).backward()
+    loss(positive, tokens, old_logprobs, prism.positive_advantages(scores)[0].T).backward()
     loss(negative, tokens, old_logprobs, prism.negative_advantages(scores)).backward(
         inputs=[negative]
     )  # its prefix only

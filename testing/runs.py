@@ -110,7 +110,8 @@ def reference_state(kind, config, steps):
                     logits = torch.cat([logits, torch.einsum("k,ktv->tv", rollouts.coefficients[b], logits)[None]])
                     logprobs = token_logprobs(logits, torch.tensor([ids] * 4), temperature=config.temperature)
                     trained = logprobs[:3] if config.update == "branch" else logprobs[3:]
-                    ratio = (trained - old.setdefault((b, g), logprobs[3].detach())).exp().clamp(max=3)
+                    ratio = (trained - old.setdefault((b, g), logprobs[3].detach())).exp()
+                    ratio = ratio if config.update == "branch" else ratio.clamp(max=3)
                     advantage = rollouts.advantages[b, g][:, None]
                     loss = loss - torch.minimum(ratio * advantage, ratio.clamp(0.8, high) * advantage).sum() / count
             loss.backward()

@@ -1,6 +1,10 @@
 """Tiny real models and a byte-level tokenizer, built offline, for every package's tests."""
 
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
@@ -68,6 +72,17 @@ def save_classifier(folder, id2label=None):
     config.id2label = id2label or {0: "score"}
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_score_model(folder, bias=False):
+    """A classifier in align-anything's layout: another name for the head, and no labels in the config."""
+    weights, config = Path(save_classifier(folder), "model.safetensors"), Path(folder, "config.json")
+    tensors = load_file(weights)
+    tensors["score_head.weight"] = tensors.pop("score.weight")
+    save_file(tensors | ({"score_head.bias": torch.ones(1)} if bias else {}), weights, metadata={"format": "pt"})
+    fields = {name: value for name, value in json.loads(config.read_text()).items() if "label" not in name}
+    config.write_text(json.dumps(fields | {"architectures": ["AccustomedLlamaRewardModel"]}))
     return str(folder)
 
 

@@ -30,9 +30,14 @@ def write_data(root):
         "hint": "h",
         "solution": "leak",
         "subject": "natural science",
+        "task": "closed choice",
     }
     write_rows(root / "scienceqa/test.jsonl", [base | {"image": "a.png"}, base, base | {"subject": "social science"}])
-    tool = {"prompt": [{"role": "user", "content": "u"}], "reward_model": {"ground_truth": GOLD}}
+    system = "Tools:\n1. Name: g\nDescription: d\nParameters: {}\n2. Name: h\nDescription: d\nParameters: {}\n\nRules."
+    tool = {
+        "prompt": [{"role": "system", "content": system}, {"role": "user", "content": "History\n<user> u </user>"}],
+        "reward_model": {"ground_truth": GOLD},
+    }
     for split in ("train", "test"):
         write_rows(root / f"arc_easy/{split}.jsonl", mcq)
         write_rows(root / f"toolrl/{split}.jsonl", [tool] * 12)

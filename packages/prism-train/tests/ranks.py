@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from equations import errors_against_the_paper
 from prism_rewards import RewardError
 from runs import DATA, even, fixed_rollouts, low, make_learner, saved_tensors, state, train, update_errors
 
@@ -40,6 +41,18 @@ for strategy in STRATEGIES:
         learner.update(fixed_rollouts("branch", share, negative_scale=scale), 1)
         weights.append(state(learner)[0])
     results[f"bfloat16 {strategy}"] = torch.equal(*weights) and not torch.equal(before, weights[0])
+
+
+for strategy in STRATEGIES:
+    results[f"paper {strategy}"] = max(errors_against_the_paper(model, out / f"paper-{strategy}", distributed=strategy))
+    settings = {"distributed": strategy, "insert_prefix": True, "lora_dropout": 0.3, "gradient_checkpointing": True}
+    settings |= {"prompts_per_step": 4, "mini_batch_size": 8, "max_steps": None, "num_train_epochs": 2}
+    straight = train(model, out / f"epochs-{strategy}", **settings)
+    train(model, out / f"epochs-{strategy}-resumed", **settings | {"num_train_epochs": 1})
+    resumed = train(model, out / f"epochs-{strategy}-resumed", **settings)
+    same_weights = saved_tensors(out / f"epochs-{strategy}") == saved_tensors(out / f"epochs-{strategy}-resumed")
+    results[f"resume {strategy} paper"] = straight == resumed and same_weights
+    results[f"gap {strategy}"] = max(row["sampler_logprob_gap"] for row in straight)
 
 
 def uneven(completion_ids, **columns):

@@ -42,3 +42,11 @@ def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp
         distill(run, out, weights={"low": 0, "even": 1})
     with pytest.raises(PrismError, match="not empty"):
         distill(run, base_model)
+
+
+def test_the_teacher_decodes_at_the_given_strength(base_model, tmp_path):
+    train(base_model, tmp_path / "run", max_steps=1)
+    flags = ["--weights", "low=1,even=0", "--strength", "3", "--gamma", "0", "--num_train_epochs", "8"]
+    main(["distill", f"{tmp_path}/run", "--out", f"{tmp_path}/out", *flags])
+    folder = RunFolder(tmp_path / "out/run")
+    assert folder.record()["identity"]["coefficients"] == [2, -1, 0] and len(folder.metrics()) == 2

@@ -69,6 +69,17 @@ def test_updates_equal_the_single_process_reference(ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_step_is_the_papers_equations(ranks, strategy):
+    print(strategy, "largest relative error:", max(cases(ranks, f"paper {strategy}")))
+    assert max(cases(ranks, f"paper {strategy}")) < 3e-5
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_old_logprobs_have_no_dropout(ranks, strategy):
+    assert max(cases(ranks, f"gap {strategy}")) < 1e-4
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_second_update_is_clipped_against_the_old_logprobs(ranks, strategy):
     assert max(cases(ranks, f"iterations {strategy}")) < 3e-5
 

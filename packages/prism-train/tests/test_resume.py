@@ -5,12 +5,11 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 from filelock import FileLock
 
-from prism_infer import Policy, Preset, PrismError
+from prism_infer import Preset, PrismError
 from prism_infer.policy.storage import read_config, save_preset
 from prism_rewards import RewardError
 from prism_train.run.folder import RunFolder
@@ -32,7 +31,9 @@ def assert_same_run(model, folder, straight, **options):
     assert (folder / "completions.jsonl").read_bytes() == (straight / "completions.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 0, "update": "branch", "beta": 0.1, "dtype": "bfloat16"}])
+@pytest.mark.parametrize(
+    "settings", [{"update": "frontier"}, {"lora_rank": 0, "update": "branch", "beta": 0.1, "dtype": "bfloat16"}]
+)
 def test_three_short_runs_equal_one_long_one(base_model, tmp_path, settings):
     for steps in (2, 4, 6):
         process = start(base_model, tmp_path / "parts", max_steps=steps, **settings)
@@ -130,14 +131,3 @@ def test_another_run_is_refused_and_presets_survive(base_model, tmp_path):
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.raises(PrismError, match="no checkpoint to resume from"):
         train(base_model, tmp_path)
-
-
-def test_a_format_1_run_opens_and_resumes(tmp_path, monkeypatch):
-    """`format-1/` was written by the first release. It is never regenerated: later formats must migrate it."""
-    shutil.copytree(Path(__file__).with_name("format-1"), tmp_path, dirs_exist_ok=True)
-    for file in tmp_path.rglob("*.json"):
-        file.write_text(file.read_text().replace("/FIXTURE", str(tmp_path)))
-    policy = Policy.from_pretrained(tmp_path / "run", dtype="float32")
-    (reply,) = policy.generate(["hi"], "mine", max_new_tokens=8)
-    assert str(reply.token_ids) == (tmp_path / "expected.txt").read_text()
-    assert len(train(tmp_path / "base", tmp_path / "run", max_steps=3, lora_rank=2)) == 3

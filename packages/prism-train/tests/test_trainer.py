@@ -15,8 +15,14 @@ from tiny import make_model, save_model
 
 VARIANTS = {
     "frontier": {"update": "frontier"},
-    "branch": {"update": "branch"},
-    "fixed weights": {"update": "branch", "weight_concentration": None},
+    "prism": {},
+    "drawn weights": {"weight_concentration": 0.5},
+    "the paper's settings": {
+        "insert_prefix": True,
+        "prefix_learning_rate": None,
+        "mini_batch_size": 16,
+        "lora_dropout": 0.05,
+    },
     "shared positive": {"shared_positive": True},
     "no negative": {"update": "branch", "negative_branch": False},
     "individual rollouts": {"individual_rollouts": True},
@@ -60,6 +66,7 @@ def test_weights_steer_opposed_rewards(learnable, tmp_path):
         prefix_learning_rate=0.1,
         learning_rate=1e-3,
         default_weight_share=0,
+        update="frontier",
     )
     policy, prompts = Policy.from_pretrained(tmp_path), list(DATA["prompt"]) * 20
     shares = [
@@ -87,7 +94,7 @@ def test_the_run_folder(base_model, tmp_path, monkeypatch):
     assert last["branches/negative/kl_to_mixture"] > 0 and run.folder.saved_steps() == [3, 4]
     assert last["time/step_s"] >= sum(last[f"time/{phase}_s"] for phase in ("sample", "score", "update"))
     assert 0 < last["sampler_logprob_gap"] < 1e-4
-    assert run.folder.record()["config"]["update"] == "frontier"
+    assert run.folder.record()["config"]["update"] == "branch"
     logged = [json.loads(line) for line in (tmp_path / "completions.jsonl").read_text().splitlines()][-8:]
     assert fmean(row["rewards"]["low"] for row in logged) == pytest.approx(last["rewards/low/mean"])
     losses = EventAccumulator(str(tmp_path / "prism")).Reload().Scalars("loss")
@@ -179,6 +186,38 @@ def test_overlong_prompts_can_be_dropped_and_ids_are_the_decoders(base_model, tm
 
 
 def test_several_iterations_are_clipped_against_the_weights_that_sampled(base_model, tmp_path):
-    once, twice = (train(base_model, tmp_path / str(n), max_steps=1, num_iterations=n, epsilon=1e-3)[0] for n in (1, 2))
+    once, twice = (
+        train(base_model, tmp_path / str(n), max_steps=1, update="frontier", num_iterations=n, epsilon=1e-3)[0]
+        for n in (1, 2)
+    )
     assert once["clip_ratio"] == 0 and twice["clip_ratio"] > 0.2
     assert twice["surprisal"] == pytest.approx(once["surprisal"])
+
+
+def test_evaluation_scores_each_reward_at_its_own_end(learnable, tmp_path, capsys):
+    rewards = {"low": low, "high": lambda completion_ids, **_: [1 - score for score in low(completion_ids)]}
+    held_out = Dataset.from_dict({"prompt": list(DATA["prompt"]) * 20})
+    settings = {"max_steps": 40, "num_generations": 16, "max_completion_length": 1, "prefix_learning_rate": 0.1}
+    last = train(
+        learnable, tmp_path, rewards=rewards, eval_dataset=held_out, learning_rate=1e-4, progress=True, **settings
+    )[-1]
+    printed = capsys.readouterr().err
+    for name in rewards:
+        gain = last[f"eval/steering/{name}/gain"]
+        assert (
+            gain == pytest.approx(last[f"eval/steering/{name}/mean"] - last[f"eval/rewards/{name}/mean"]) and gain > 0
+        )
+        assert f"{name} {last[f'rewards/{name}/mean']:.3f} (steered {gain:+.3f})" in printed
+
+
+def test_a_run_says_when_a_reward_falls_even_across_a_resume(base_model, tmp_path, caplog):
+    def falling(trainer_state, **columns):
+        return [score - (trainer_state.global_step >= 12) for score in low(**columns)]
+
+    for steps in (12, 24):
+        rows = train(
+            base_model, tmp_path, rewards={"falls": falling, "even": even}, max_steps=steps, learning_rate=1e-5
+        )
+    (notice,) = [record.getMessage() for record in caplog.records if "has fallen" in record.msg]
+    assert "'falls'" in notice and "update: frontier" in notice
+    assert rows[0]["rewards/even/mean_at_default"] == pytest.approx(rows[0]["rewards/even/mean"])

@@ -1,5 +1,5 @@
 from .data.files import data_files as data_files, splits_in as splits_in
-from .data.prompts import Prompts as Prompts, prompt_limit as prompt_limit
+from .data.prompts import Prompts as Prompts
 from .data.tables import hold_out as hold_out, read_file as read_file
 from .display.estimates import Estimate as Estimate, standard_error as standard_error
 from .display.plots import COLOURS as COLOURS, panels as panels

@@ -72,13 +72,13 @@ class BranchedAlgorithm(Algorithm):
         self.branches = make_branches(self.reward_names, negative=config.negative_branch)
 
     def weights(self, step: int) -> Tensor:
-        """The default weights for `default_weight_share` of the prompts, evenly spread, and a draw for the rest."""
+        """The default weights. With a concentration, all but `default_weight_share` of the prompts draw their own."""
         config, places = self.config, self.places(step).double()
         default = torch.tensor(self._shares).expand(len(places), -1)
-        if not config.weight_concentration:
+        if not config.concentration:
             return default.double()
         seed, share = derive_seed(config.seed, "weights", step), config.default_weight_share
-        drawn = sample_weights(len(places), len(self.reward_names), config.weight_concentration, seed=seed)
+        drawn = sample_weights(len(places), len(self.reward_names), config.concentration, seed=seed)
         at_default = ((places + 1) * share).floor() > (places * share).floor()
         return torch.where(at_default[:, None], default, drawn).double()
 

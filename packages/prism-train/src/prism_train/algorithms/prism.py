@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from prism_core import gdpo_advantages, group_advantages, negative_advantages
+from prism_core import gdpo_advantages, group_advantages, negative_advantages, positive_advantages
 from prism_infer.internal import make_branches
 from prism_rewards import Reward
 from prism_train.algorithms.algorithm import BranchedAlgorithm
@@ -28,7 +28,8 @@ class Prism(BranchedAlgorithm):
 
     def advantages(self, rewards: Tensor, weights: Tensor) -> Tensor:
         config, scores = self.config, group_advantages(rewards)
-        columns = [gdpo_advantages(rewards, self.reward_weights)[..., None] if config.shared_positive else scores]
+        own = gdpo_advantages(rewards, self.reward_weights)[..., None] if config.shared_positive else scores
+        columns = [positive_advantages(own)]
         if config.negative_branch:
             columns.append(negative_advantages(scores, config.negative_weighting, mask=~rewards.isnan())[..., None])
         advantages = torch.cat(columns, -1)

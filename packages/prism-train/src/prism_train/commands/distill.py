@@ -21,6 +21,7 @@ def distill(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", required=True, help="The model folder to write.")
     parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset. By default the policy's.")
     parser.add_argument("--gamma", type=float)
+    parser.add_argument("--strength", type=float, help="By default the preset's or the policy's.")
     parser.add_argument("--reward", action="append", help="name=file.py:function, for the report; repeat for each.")
     parser.add_class_arguments(Data)
     parser.add_class_arguments(TrainConfig, skip={"output_dir", *tagged(RL)})
@@ -36,6 +37,7 @@ def distill(arguments: Sequence[str]) -> None:
         flags["policy"],
         flags["out"],
         weights=weights,
+        strength=flags.get("strength"),
         dataset=dataset,
         eval_dataset=eval_dataset,
         rewards=rewards,

@@ -12,6 +12,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     parser.add_argument("policies", nargs="+", help="Run folders, policies or plain models, local or on the hub.")
     parser.add_argument("--weights", action="append", help="name=0.7,other=0.3 or a preset; may be repeated.")
     parser.add_argument("--gamma", type=float)
+    parser.add_argument("--strength", type=float, help="By default each preset's or policy's own.")
     parser.add_argument("--samples", type=int, default=1, help="Replies per prompt.")
     parser.add_argument("--limit", type=int, help="Use a seeded sample of this many prompts.")
     parser.add_argument("--out", help="A new folder for the results and every reply.")
@@ -21,7 +22,7 @@ def evaluate(arguments: Sequence[str]) -> None:
 
     from prism_train.jobs import evaluate as job
 
-    options = given(flags, "gamma", "samples", "limit", "out") | trial_options(flags)
+    options = given(flags, "gamma", "strength", "samples", "limit", "out") | trial_options(flags)
     results = job.evaluate(flags["policies"], weights=weights, **options)
     names, labels = list(results[0].rewards), [_label(result.policy, result.weights) for result in results]
     rows = [

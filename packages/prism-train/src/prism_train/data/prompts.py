@@ -5,12 +5,12 @@ import json
 import logging
 import random
 from array import array
-from typing import Any
+from typing import Any, Self
 
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from prism_infer import PrismError
+from prism_infer import Policy, PrismError
 from prism_infer.internal import context_length, encode_prompt
 
 logger = logging.getLogger("prism")
@@ -70,6 +70,17 @@ class Prompts:
         self.numbers = list(self._ids)
         self.fingerprint = digest.hexdigest()[:16]
         self._shuffled: tuple[tuple[int, int] | None, list[int]] = (None, [])
+
+    @classmethod
+    def for_policy(
+        cls, dataset: Dataset, policy: Policy, new_tokens: int, *, most: int | None = None, drop_overlong: bool = False
+    ) -> Self:
+        longest = prompt_limit(policy.model.config, new_tokens + len(policy.config.inserted_ids), most)
+        return cls(dataset, policy.tokenizer, max_length=longest, drop_overlong=drop_overlong)
+
+    def sample(self, count: int | None) -> list[int]:
+        """That many of the usable rows, always the same ones, or all of them."""
+        return sorted(random.Random(0).sample(self.numbers, min(count or len(self.numbers), len(self.numbers))))
 
     def ids(self, number: int) -> tuple[int, ...]:
         return tuple(self._ids[number])

@@ -47,12 +47,10 @@ class Distiller(Loop):
 
     kind = "distill"
 
-    def __init__(
-        self, teacher: Path, weights: Weights, gamma: float | None, dataset: Dataset, config: TrainConfig
-    ) -> None:
+    def __init__(self, teacher: Path, steering: Mapping[str, Any], dataset: Dataset, config: TrainConfig) -> None:
         self.teacher_config = read_config(teacher)
-        self.coefficients = self.teacher_config.coefficients(weights, gamma)
-        super().__init__(teacher, dataset, config)
+        self.coefficients = self.teacher_config.coefficients(**steering)
+        super().__init__(teacher, dataset, config, inserted=len(self.teacher_config.inserted_ids))
         offsets = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
         others = {"coefficients": self.coefficients, "teacher's offsets": offsets}
         self.identity = dataclasses.replace(self.identity, others=others)
@@ -86,6 +84,7 @@ def distill(
     *,
     weights: Weights = None,
     gamma: float | None = None,
+    strength: float | None = None,
     dataset: Dataset | None = None,
     eval_dataset: Dataset | None = None,
     rewards: Mapping[str, RewardSpec] | None = None,
@@ -106,10 +105,13 @@ def distill(
         raise PrismError(f"distilling {policy} needs two or more prompts; give a dataset")
     if eval_dataset is None:
         dataset, eval_dataset = hold_out(dataset, min(REPORT_PROMPTS, max(1, len(dataset) // 10)))
+    if settings.get("num_train_epochs"):
+        settings.setdefault("max_steps", None)
     settings = DISTILL_DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
     if settings.get("lora_rank") != 0:
         settings.setdefault("learning_rate", DISTILL_LORA_LEARNING_RATE)
-    loop = Distiller(teacher, weights, gamma, dataset, TrainConfig(output_dir=str(out / "run"), **settings))
+    steering = {"weights": weights, "gamma": gamma, "strength": strength}
+    loop = Distiller(teacher, steering, dataset, TrainConfig(output_dir=str(out / "run"), **settings))
     held_out = loop.encode(eval_dataset)
     rows = {number: held_out.row(number) for number in held_out.numbers[:REPORT_PROMPTS]}
     scorers = {name: load_reward(spec) for name, spec in (run.rewards() if rewards is None else rewards).items()}
@@ -120,7 +122,7 @@ def distill(
             for name in set(read_config(student).files) - {PREFIXES}:
                 (out / name).parent.mkdir(exist_ok=True)
                 Path(shutil.copyfile(student / name, out / ".copying")).replace(out / name)
-        report = _compare(loop, student, rows, scorers, weights, gamma)
+        report = _compare(loop, student, rows, scorers, steering)
         write_atomically(out / "distill_report.json", json.dumps(report, indent=2) + "\n")
         return report
 
@@ -132,20 +134,19 @@ def _compare(
     student_folder: Path,
     rows: Mapping[int, Mapping[str, Any]],
     rewards: Mapping[str, Any],
-    weights: Weights,
-    gamma: float | None,
+    steering: Mapping[str, Any],
 ) -> dict[str, Any]:
     config, teacher, student = loop.config, loop.load(loop.model), loop.load(student_folder)
     sampling = dataclasses.replace(config.sampling, seed=config.seed)
     options: dict[str, Any] = {"timeout_s": config.reward_timeout_s, "max_batch_size": config.max_batch_size}
     trials = {
-        "teacher": try_policy(teacher, rows, rewards, sampling, weights=weights, gamma=gamma, **options),
+        "teacher": try_policy(teacher, rows, rewards, sampling, **steering, **options),
         "student": try_policy(student, rows, rewards, sampling, **options),
     }
     groups = [Group(trial.prompt_ids, [trial.completion.token_ids]) for trial in trials["student"]]
     objective = Imitate(Frozen(teacher, loop.coefficients, config.temperature))
     frozen = Frozen(student, (1.0,), config.temperature)
-    batches = micro_batches(Rollouts.unweighted(groups), len(groups), 1, loop.cluster.device)
+    batches = micro_batches(Rollouts.unweighted(groups), len(groups), student.config, loop.cluster.device)
     passes = (Forward(batch, frozen.features(batch)[None], frozen.head, has_negative=False) for batch in batches)
     total = sum(objective(forward)["loss"].item() for forward in passes)
     report: dict[str, Any] = {"prompts": len(rows), "kl_per_token": total / sum(len(batch.tokens) for batch in batches)}

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from transformers.utils import cached_file
 from prism_infer import Policy, PrismError, Sampling
 from prism_infer.internal import CONFIG, Location, Weights, blame, locate, read_config, write_atomically
 from prism_rewards import RewardSpec, load_reward
-from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.data.prompts import Prompts
 from prism_train.display.estimates import Estimate
 from prism_train.rollout.trial import Trial, try_policy
 from prism_train.run.saved import EVAL_PROMPTS, SavedRun
@@ -48,6 +47,7 @@ def evaluate(
     *,
     weights: Weights | Sequence[Weights] = None,
     gamma: float | None = None,
+    strength: float | None = None,
     dataset: Dataset | None = None,
     rewards: Mapping[str, RewardSpec] | None = None,
     temperature: float | None = None,
@@ -74,7 +74,9 @@ def evaluate(
         raise PrismError("give at least one policy, and samples and limit of 1 or more")
     if out is not None and (out := Path(out).expanduser()).exists() and any(out.iterdir()):
         raise PrismError(f"{out} is not empty; choose another folder")
-    weightings = _weightings(sources, [weights] if isinstance(weights, str | Mapping | None) else weights, gamma)
+    weightings = _weightings(
+        sources, [weights] if isinstance(weights, str | Mapping | None) else weights, gamma, strength
+    )
     runs = {source: SavedRun(source) for source in sources}
     table = _held_out_prompts(runs) if dataset is None else dataset
     specs = _rewards(runs) if rewards is None else rewards
@@ -84,15 +86,14 @@ def evaluate(
     results: list[Evaluation] = []
     for source, tried in weightings.items():
         policy = load_any(source, **load_options)
-        longest = prompt_limit(policy.model.config, sampling.max_new_tokens)
-        prompts = Prompts(table, policy.tokenizer, max_length=longest, drop_overlong=False)
-        numbers = sorted(random.Random(0).sample(prompts.numbers, min(limit or len(table), len(table))))
-        rows = [(number, prompts.row(number)) for number in numbers for _ in range(samples)]
+        prompts = Prompts.for_policy(table, policy, sampling.max_new_tokens)
+        rows = [(number, prompts.row(number)) for number in prompts.sample(limit) for _ in range(samples)]
         _warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
-        for weighting in tried:
-            steering: dict[str, Any] = {"weights": weighting, "gamma": gamma if policy.config.has_negative else None}
+        for steering in tried:
             trials = try_policy(policy, rows, scorers, sampling, progress=progress, **steering)
-            results.append(_summarise(source, weighting, trials, results[0].trials if results else trials, samples))
+            results.append(
+                summarise(source, steering.get("weights"), trials, results[0].trials if results else trials, samples)
+            )
             if out is not None:
                 _write(Path(out), results)
         del policy  # before the next one loads
@@ -111,21 +112,27 @@ def load_any(source: Location, **options: Any) -> Policy:
     return Policy.from_pretrained(source, **options) if is_policy(source) else Policy.from_base(source, **options)
 
 
-def _weightings(sources: Sequence[str], weights: Sequence[Weights], gamma: float | None) -> dict[str, list[Weights]]:
-    """What each source is tried at, checked before any model loads."""
+def _weightings(
+    sources: Sequence[str], weights: Sequence[Weights], gamma: float | None, strength: float | None
+) -> dict[str, list[dict[str, Any]]]:
+    """What each source is tried at, checked before any model loads. It is given only what it can take."""
     configs = {source: read_config(locate(source)) for source in sources if is_policy(source)}
-    steerable = {source: config for source, config in configs.items() if config.rewards}
-    if not steerable and any(weighting is not None for weighting in weights):
-        raise PrismError("none of these can be steered; leave weights out")
+    steered = strength is not None or any(weighting is not None for weighting in weights)
+    if steered and not any(config.rewards for config in configs.values()):
+        raise PrismError("none of these can be steered; leave weights and strength out")
     if gamma and not any(config.has_negative for config in configs.values()):
         raise PrismError("none of these has a negative branch; leave gamma out")
-    for source, config in steerable.items():
-        for weighting in weights:
+    tried: dict[str, list[dict[str, Any]]] = {source: [{}] for source in sources}
+    for source, config in configs.items():
+        shared = {"gamma": gamma if config.has_negative else None, "strength": strength if config.rewards else None}
+        own = weights if config.rewards and weights else [None]
+        tried[source] = [{"weights": weighting, **shared} for weighting in own]
+        for steering in tried[source]:
             try:
-                config.coefficients(weighting, gamma if config.has_negative else None)
+                config.coefficients(**steering)
             except PrismError as error:
                 raise PrismError(f"{source}: {error}") from None
-    return {source: list(weights or [None]) if source in steerable else [None] for source in sources}
+    return tried
 
 
 def _agreed(values: Mapping[str, _T], what: str, flags: str) -> _T:
@@ -170,7 +177,9 @@ def _warn_of_overlap(source: str, run: SavedRun, prompts: Sequence[Any]) -> None
             logger.warning("%s trained on %d of these %d prompts", source, seen, len(prompts))
 
 
-def _summarise(source: str, weights: Weights, trials: list[Trial], first: list[Trial], samples: int) -> Evaluation:
+def summarise(source: str, weights: Weights, trials: list[Trial], first: list[Trial], samples: int) -> Evaluation:
+    """`first` is what the gains are over. Both have `samples` trials for each of the same prompts."""
+
     def by_prompt(values: Sequence[float | None]) -> np.ma.MaskedArray:
         return np.ma.masked_invalid(np.array(values, dtype=float)).reshape(-1, samples).mean(1)
 

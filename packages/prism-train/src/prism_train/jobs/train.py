@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,7 @@ from datasets import Dataset
 
 from prism_infer import Policy, PrismError
 from prism_infer.internal import Location
-from prism_rewards import RewardSpec, load_reward
+from prism_rewards import Reward, RewardSpec, load_reward
 from prism_rewards.internal import reference_to
 from prism_train.algorithms.algorithm import Algorithm, BranchedAlgorithm
 from prism_train.algorithms.loading import checked_advantages, copy_state, load_algorithm, name_of, parameters_of
@@ -21,8 +21,10 @@ from prism_train.learner.objectives import Reinforce
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.sampling import Samples
 from prism_train.rollout.scoring import Scored, score_samples
+from prism_train.run.earlier import FORMULAS, with_recorded_update
 from prism_train.run.loop import Loop
-from prism_train.run.metrics import Metrics, SignalWatch, completion_rows, scored_metrics
+from prism_train.run.metrics import Metrics, completion_rows, default_weight_metrics, scored_metrics, steering_metrics
+from prism_train.run.notices import DriftWatch, SignalWatch
 from prism_train.run.saved import EVAL_PROMPTS, PROMPTS, save_prompts
 from prism_train.settings.config import TrainConfig
 
@@ -34,7 +36,7 @@ class Trainer(Loop):
         model: a hub id or a folder.
         rewards: by name, TRL reward functions or anything else that `prism_rewards.load_reward` takes.
         dataset: has a `prompt` column of strings or messages; rewards receive its other columns.
-        eval_dataset: held-out rows, scored at the default weights every `eval_steps`.
+        eval_dataset: held-out rows, scored every `eval_steps` at the default weights and at each reward's own end.
         monitors: like rewards, but only logged, such as a refusal rate.
         algorithm: in place of the one that `config.method` names.
     """
@@ -60,8 +62,11 @@ class Trainer(Loop):
             if config.method != "prism" or config.update:
                 raise PrismError("give either `algorithm`, or `method` and `update` in the config")
             config = dataclasses.replace(config, method=name_of(algorithm))
-        super().__init__(model, dataset, config)
+        config = with_recorded_update(config)
         self.algorithm = load_algorithm(config) if algorithm is None else algorithm
+        self._inserts = config.insert_prefix and isinstance(self.algorithm, BranchedAlgorithm)
+        super().__init__(model, dataset, config, inserted=(config.prefix_length or 1) if self._inserts else 0)
+        config = self.config
         self.eval_prompts = None if eval_dataset is None else self.encode(eval_dataset)
         self.rewards = {name: load_reward(spec) for name, spec in rewards.items()}
         self.monitors = {name: load_reward(spec) for name, spec in (monitors or {}).items()}
@@ -69,10 +74,11 @@ class Trainer(Loop):
             raise PrismError(f"{min(both)!r} names both a reward and a monitor; rename one")
         self.reward_references = {name: reference_to(spec) for name, spec in rewards.items()}
         parameters = {f"the algorithm's {name}": value for name, value in parameters_of(self.algorithm).items()}
-        self.identity = dataclasses.replace(self.identity, rewards=list(rewards), others=copy.deepcopy(parameters))
+        others = FORMULAS if config.rule == "branch" else copy.deepcopy(parameters)
+        self.identity = dataclasses.replace(self.identity, rewards=list(rewards), others=others)
         self.algorithm.setup(config, self.rewards)
         self._first_state = copy_state(self.algorithm)
-        self._watch = SignalWatch(list(rewards), config.max_steps)
+        self._watches: list[SignalWatch | DriftWatch] = []
         self._warm_start = None
         if config.warm_start_steps:
             self._warm_start = WarmStart(model, dataset, warm_start_config(config, self.folder.path / "warm_start"))
@@ -84,10 +90,13 @@ class Trainer(Loop):
             if prompts and cluster.is_main:
                 save_prompts(self.folder.path / name, prompts)
         self.load_state_dict(copy.deepcopy(self._first_state))  # `train` may have run before
+        if cluster.is_main:
+            names = list(self.rewards)
+            self._watches = [SignalWatch(names, self.steps), DriftWatch(names, config.rule, self.folder.metrics())]
         policy, reference = self._untrained_policy(), None
         if config.beta:
             base = dataclasses.replace(policy, model=self.frozen_copy(policy.model))
-            reference = Frozen(base, (1.0,), config.temperature)  # any untrained branch is the base model
+            reference = Frozen(base, (1.0,), config.temperature)  # all untrained branches are the same
         return Learner(policy, Reinforce(config, policy.config.branches), config, cluster, reference=reference)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
@@ -97,11 +106,11 @@ class Trainer(Loop):
         with self.timed("sample"), learner.policy() as policy:
             samples = self.sampler.groups(policy, self.prompts, numbers, step, algorithm.coefficients(weights))
         with self.timed("score"):
-            scored = self._score(samples, step)
+            scored = self._score(samples, self.rewards | self.monitors, step)
         advantages = checked_advantages(algorithm, scored.values(list(self.rewards)), weights)
         if step == 1:
             copy_state(algorithm)  # one that cannot be saved must not wait for the first checkpoint to say so
-        self._report(scored, step)
+        self._report(scored, policy.config.coefficients(), step)
         return samples.rollouts(self.cluster, advantages)
 
     def prepare(self, learner: Learner, rollouts: Rollouts) -> Rollouts:
@@ -112,8 +121,15 @@ class Trainer(Loop):
             return {}
         with self.timed("eval"):
             with learner.policy() as policy:
-                samples = self.sampler.once_each(policy, self.eval_prompts)
-            statistics = scored_metrics(self._score(samples, step), list(self.rewards), list(self.monitors))
+                usual, names = self.sampler.once_each(policy, self.eval_prompts), policy.config.rewards
+                ends = {
+                    name: self.sampler.once_each(policy, self.eval_prompts, dict.fromkeys(names, 0) | {name: 1})
+                    for name in (names if len(names) > 1 else [])
+                }
+            at_default = self._score(usual, self.rewards | self.monitors, step)
+            statistics = scored_metrics(at_default, list(self.rewards), list(self.monitors))
+            for name, samples in ends.items():
+                statistics |= steering_metrics(name, self._score(samples, {name: self.rewards[name]}, step), at_default)
         return {f"eval/{name}": value for name, value in statistics.items()}
 
     def state_dict(self) -> Mapping[str, Any]:
@@ -130,24 +146,28 @@ class Trainer(Loop):
             dtype=self.cluster.dtype,
             device=self.cluster.device,
             prefix_length=config.prefix_length,
+            insert_prefix=self._inserts,
             **self.hub_options,
         )
         changes = {"branches": algorithm.branches, "default_weights": algorithm.default_weights, "gamma": config.gamma}
+        if config.prefix_learning_rate is None:
+            changes["prefix_scale"] = 1.0  # so that the offsets are plain embedding weights, as in Equation 16
         policy.config = policy.config.model_copy(update=changes)
         policy.offsets = policy.offsets[: len(algorithm.branches)]
         return policy
 
-    def _score(self, samples: Samples, step: int) -> Scored:
+    def _score(self, samples: Samples, scorers: Mapping[str, Reward], step: int) -> Scored:
         config = self.config
         epoch = (step - 1) * config.prompts_per_step / len(self.prompts.numbers)
-        state = SimpleNamespace(global_step=step - 1, max_steps=config.max_steps, epoch=epoch)
-        scorers = self.rewards | self.monitors
+        state = SimpleNamespace(global_step=step - 1, max_steps=self.steps, epoch=epoch)
         return score_samples(samples, scorers, self.cluster, timeout_s=config.reward_timeout_s, trainer_state=state)
 
-    def _report(self, scored: Scored, step: int) -> None:
+    def _report(self, scored: Scored, default_coefficients: Sequence[float], step: int) -> None:
         self.metrics |= scored_metrics(scored, list(self.rewards), list(self.monitors))
+        self.metrics |= default_weight_metrics(scored, list(self.rewards), default_coefficients)
         if self.cluster.is_main:
-            self._watch.observe(self.metrics)
+            for watch in self._watches:
+                watch.observe(self.metrics)
             names = [branch.name for branch in self.algorithm.branches]
             rows = completion_rows(scored, names, step, self.config.num_completions_to_log)
             self.folder.append("completions.jsonl", rows)

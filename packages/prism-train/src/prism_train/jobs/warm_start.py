@@ -23,6 +23,7 @@ def warm_start_config(config: TrainConfig, output_dir: Location) -> TrainConfig:
     own: dict[str, Any] = {
         "output_dir": str(output_dir),
         "max_steps": config.warm_start_steps,
+        "num_train_epochs": None,
         "learning_rate": config.warm_start_learning_rate,
         "lr_scheduler_type": "linear",
         "num_generations": 1,

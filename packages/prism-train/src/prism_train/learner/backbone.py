@@ -23,7 +23,7 @@ Gathered = Callable[[Iterable[Tensor]], AbstractContextManager[Any]]
 
 
 class Backbone:
-    """The model stays in eval mode throughout, which turns off every kind of dropout."""
+    """The model stays in eval mode, which turns off every kind of dropout. `with_dropout` turns on LoRA's alone."""
 
     def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device) -> None:
         self.model, self._dtype = model, model.dtype
@@ -47,6 +47,7 @@ class Backbone:
         lora = LoraConfig(
             r=config.lora_rank,
             lora_alpha=config.lora_alpha or 2 * config.lora_rank,
+            lora_dropout=config.lora_dropout,
             target_modules=config.lora_target_modules or "all-linear",
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.model.modules()),
             task_type="CAUSAL_LM",
@@ -60,6 +61,17 @@ class Backbone:
                 "lora_target_modules cannot include the embeddings or the head; use lora_rank: 0 for those"
             )
         return adapted
+
+    @contextmanager
+    def with_dropout(self) -> Iterator[None]:
+        """Hold it through the backward pass, in which checkpointed layers run again."""
+        for layer in self._lora.values():
+            layer.lora_dropout.train()
+        try:
+            yield
+        finally:
+            for layer in self._lora.values():
+                layer.lora_dropout.eval()
 
     @contextmanager
     def plain(self, gathered: Gathered) -> Iterator[PreTrainedModel]:

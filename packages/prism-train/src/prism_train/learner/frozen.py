@@ -17,15 +17,15 @@ class Frozen:
     def __init__(self, policy: Policy, coefficients: tuple[float, ...], temperature: float) -> None:
         self.head = Head(policy.model, temperature, policy.model.dtype)
         lanes = [branch for branch, coefficient in enumerate(coefficients) if coefficient]
-        self._model, self._offsets = policy.model, policy.scaled_offsets[lanes]
+        self._config, self._model, self._offsets = policy.config, policy.model, policy.scaled_offsets[lanes]
         self._coefficients = torch.tensor(coefficients)[lanes]
         self._has_negative = policy.config.branches[lanes[-1]].role == "negative"
 
     @torch.no_grad()
     def features(self, batch: MicroBatch) -> Tensor:
         """The mixture's. -> [T,F]."""
-        if batch.prefix_length != self._offsets.shape[1]:
-            batch = dataclasses.replace(batch, prefix_length=self._offsets.shape[1])
+        if batch.policy is not self._config:
+            batch = dataclasses.replace(batch, policy=self._config)
         features = batch.features(self._model, self._offsets)
         return compose_branches(features, self._coefficients, has_negative=self._has_negative)
 

@@ -50,7 +50,7 @@ class Learner:
     ) -> None:
         self._start, self._objective, self._reference = policy, objective, reference
         self._config, self._cluster = config, cluster
-        prompts = config.prompts_per_step // cluster.size
+        prompts = config.prompts_per_update // cluster.size
         self._slices = config.gradient_accumulation_steps or math.ceil(prompts / slice_prompts)
         self.backbone = Backbone(policy.model, config, cluster.device)
         head = Head(policy.model, config.temperature, cluster.dtype)
@@ -70,8 +70,13 @@ class Learner:
 
     @torch.no_grad()
     def with_old_logprobs(self, rollouts: Rollouts) -> Rollouts:
-        """Call this before the first update on `rollouts`. It costs nothing if that update is the only one."""
-        if self._config.num_iterations == 1:
+        """Call this before the step's first update. It costs nothing if that is its only one, and has no dropout."""
+        config = self._config
+        if (
+            config.num_iterations == 1
+            and config.prompts_per_update == config.prompts_per_step
+            and not config.lora_dropout
+        ):
             return rollouts
 
         def read(forward: Forward) -> dict[str, Tensor]:
@@ -93,7 +98,7 @@ class Learner:
         totals: list[Tensor] = []
         for batch in batches:
             last = batch is batches[-1]
-            with self.backend.accumulating(last):
+            with self.backend.accumulating(last), self.backbone.with_dropout():
                 sums = self._forward(batch, self._objective)
                 totals.append(cluster.sum(torch.stack(list(sums.values())).detach()))
                 if not totals[-1][list(sums).index("loss")].isfinite():
@@ -117,7 +122,7 @@ class Learner:
             dataclasses.replace(self._start, offsets=self.offsets.values, adapter=adapter).save_pretrained(folder)
 
     def _micro_batches(self, rollouts: Rollouts) -> list[MicroBatch]:
-        return micro_batches(rollouts, self._slices, self._start.config.prefix_length, self._cluster.device)
+        return micro_batches(rollouts, self._slices, self._start.config, self._cluster.device)
 
     def _forward(self, batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
         return self.backend.module(batch, self._start.config.prefix_scale * self.offsets.values, objective)
@@ -126,9 +131,9 @@ class Learner:
         """Returns the norm of the backbone's, before clipping."""
         for group in self.backend.optimizer.param_groups:
             group["lr"] = self.learning_rate(step)
-        self.offsets.optimizer.param_groups[0]["lr"] = (
-            rate_factor(self._config, step) * self._config.prefix_learning_rate
-        )
+        config = self._config
+        own = config.backbone_learning_rate if config.prefix_learning_rate is None else config.prefix_learning_rate
+        self.offsets.optimizer.param_groups[0]["lr"] = rate_factor(config, step) * own
         if not self.offsets.settle_gradient():
             raise Diverged("offsets' gradient", step)
         if not math.isfinite(norm := self.backend.step()):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prism_infer import PolicyConfig
 from prism_infer.internal import Group, Packing, folds, pack, packed_forward, rows_forward
 from prism_train.rollout.rollouts import Rollouts
 
@@ -17,7 +18,7 @@ class MicroBatch:
     """The fields of `Rollouts`, per token, over the T completion tokens of `groups`."""
 
     groups: list[Group]
-    prefix_length: int
+    policy: PolicyConfig  # whose prefix the forward pass puts on the prompts
     tokens: Tensor  # [T]
     coefficients: Tensor  # [K,T]
     advantages: Tensor  # [K,T] or [1,T]
@@ -27,16 +28,19 @@ class MicroBatch:
 
     @cached_property
     def packing(self) -> Packing:
-        return pack(self.groups, self.prefix_length, self.tokens.device)
+        return pack(self._fed_groups(), self.policy.prefix_length, self.tokens.device)
 
     def features(self, model: PreTrainedModel, offsets: Tensor, *, training: bool = False) -> Tensor:
         """The model's features under each of the scaled `offsets`. -> [K,T,F]."""
         if folds(model):
             return packed_forward(model, self.packing, offsets, training=training)[0]
-        return rows_forward(model, self.groups, offsets)
+        return rows_forward(model, self._fed_groups(), offsets)
+
+    def _fed_groups(self) -> list[Group]:
+        return [Group((*group.prompt_ids, *self.policy.inserted_ids), group.completions) for group in self.groups]
 
 
-def micro_batches(rollouts: Rollouts, count: int, prefix_length: int, device: torch.device) -> list[MicroBatch]:
+def micro_batches(rollouts: Rollouts, count: int, policy: PolicyConfig, device: torch.device) -> list[MicroBatch]:
     """`count` slices of nearly equal numbers of completions. A slice may end inside a group."""
     members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
     batches, start = [], 0
@@ -53,7 +57,7 @@ def micro_batches(rollouts: Rollouts, count: int, prefix_length: int, device: to
         batches.append(
             MicroBatch(
                 groups,
-                prefix_length,
+                policy,
                 tokens.to(device),
                 rollouts.coefficients[rows].T.to(device),
                 rollouts.advantages[rows, columns].T.to(device),

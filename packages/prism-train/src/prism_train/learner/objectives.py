@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prism_core import branch_loss, kl_divergence, kl_estimate
+from prism_core import branch_loss, clipped_loss, kl_divergence, kl_estimate
 from prism_infer import Branch
 from prism_train.learner.frozen import Frozen
 from prism_train.learner.head import kl_to
@@ -35,8 +35,12 @@ class Reinforce:
         low, high = config.epsilon, config.epsilon_high or config.epsilon
         ratio = (logprobs.detach() - old).exp()
         clipped = ((ratio > 1 + high) & (batch.advantages > 0)) | ((ratio < 1 - low) & (batch.advantages < 0))
+        if each_branch:
+            losses = branch_loss(logprobs, old, batch.advantages, epsilon=low, epsilon_high=high)
+        else:
+            losses = clipped_loss(logprobs[0], old, batch.advantages[0], epsilon=low, epsilon_high=high)
         sums = {
-            "loss": branch_loss(logprobs, old, batch.advantages, epsilon=low, epsilon_high=high).sum(),
+            "loss": losses.sum(),
             "clip_ratio": clipped.float().mean(0).sum(),
             "surprisal": -old.sum(),
         }

@@ -42,6 +42,9 @@ class Cluster:
             raise PrismError(f"{config.distributed} needs 2 or more ranks: use torchrun, or set distributed: ddp")
         if config.prompts_per_step % self.size:
             raise PrismError(f"prompts_per_step={config.prompts_per_step} must be a multiple of the {self.size} ranks")
+        if config.prompts_per_update % self.size:
+            whole = config.num_generations * self.size
+            raise PrismError(f"mini_batch_size must be a multiple of {whole}, a whole group for each of the ranks")
 
     def share(self, items: Sequence[_T]) -> Sequence[_T]:
         """This rank's consecutive part."""

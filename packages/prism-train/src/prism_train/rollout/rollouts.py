@@ -19,7 +19,7 @@ class Rollouts:
         advantages: [B,G,K] if each branch has its own, else [B,G,1].
         sampler_logprobs: the mixture's, as the engine computed them.
         old_logprobs: the mixture's, as the learner computes them before it learns from these rollouts. They are the
-            ratio's denominator. None means that there is only one update, whose own forward pass gives them.
+            ratio's denominator. None means that a step has one update, whose own forward pass gives them.
         reference_logprobs: the base model's, for the KL term.
     """
 
@@ -34,3 +34,23 @@ class Rollouts:
     def unweighted(cls, groups: Sequence[Group]) -> Self:
         """For a single branch and an objective that uses no advantages."""
         return cls(list(groups), torch.ones(len(groups), 1), torch.ones(len(groups), len(groups[0].completions), 1))
+
+    def mini_batches(self, count: int) -> list["Rollouts"]:
+        """Deal the groups into `count` parts in turn, so that a part holds the same prompts on any number of ranks."""
+        sizes = torch.tensor([sum(map(len, group.completions)) for group in self.groups])
+        part_of_token = (torch.arange(len(sizes)) % count).repeat_interleave(sizes)
+
+        def select(logprobs: Tensor | None, part: int) -> Tensor | None:
+            return None if logprobs is None else logprobs[part_of_token == part]
+
+        return [
+            Rollouts(
+                self.groups[part::count],
+                self.coefficients[part::count],
+                self.advantages[part::count],
+                select(self.sampler_logprobs, part),
+                select(self.old_logprobs, part),
+                select(self.reference_logprobs, part),
+            )
+            for part in range(count)
+        ]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prism_infer import Completion, Policy, Request
-from prism_infer.internal import Group, derive_seed
+from prism_infer.internal import Group, Weights, derive_seed
 from prism_train.data.prompts import Prompts
 from prism_train.ranks.cluster import Cluster
 from prism_train.rollout.rollouts import Rollouts
@@ -49,25 +49,26 @@ class Sampler:
         self, policy: Policy, prompts: Prompts, numbers: Sequence[int], step: int, coefficients: Tensor | None = None
     ) -> Samples:
         """A group for each row in `numbers`, at `coefficients` [B,K] or the default weights."""
+        if coefficients is None:
+            coefficients = _repeated(policy, None, len(numbers))
         return self._sample(policy, prompts, numbers, coefficients, count=self.config.num_generations, purpose=step)
 
-    def once_each(self, policy: Policy, prompts: Prompts) -> Samples:
+    def once_each(self, policy: Policy, prompts: Prompts, weights: Weights = None) -> Samples:
         """One completion of every prompt, with the same seeds each time, for evaluation."""
-        return self._sample(policy, prompts, prompts.numbers, None, count=1, purpose="eval")
+        coefficients = _repeated(policy, weights, len(prompts.numbers))
+        return self._sample(policy, prompts, prompts.numbers, coefficients, count=1, purpose="eval")
 
     def _sample(
         self,
         policy: Policy,
         prompts: Prompts,
         numbers: Sequence[int],
-        coefficients: Tensor | None,
+        coefficients: Tensor,
         *,
         count: int,
         purpose: int | str,
     ) -> Samples:
         config, cluster = self.config, self.cluster
-        if coefficients is None:
-            coefficients = torch.tensor(policy.config.coefficients()).expand(len(numbers), -1)
         requests = [
             Request(
                 prompts.ids(numbers[b]),
@@ -85,3 +86,7 @@ class Sampler:
         completions = [completion for part in cluster.together(decode) for completion in part]
         groups = [completions[start : start + count] for start in range(0, len(completions), count)]
         return Samples(prompts, numbers, coefficients, groups)
+
+
+def _repeated(policy: Policy, weights: Weights, count: int) -> Tensor:
+    return torch.tensor(policy.config.coefficients(weights)).expand(count, -1)

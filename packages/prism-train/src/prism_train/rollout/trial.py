@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prism_infer import Completion, Policy, Sampling
-from prism_infer.internal import DEFAULT_BATCH_SIZE, Weights
+from prism_infer.internal import DEFAULT_BATCH_SIZE, PerPrompt, Weights
 from prism_rewards import Reward, score
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
 from prism_train.display.progress import progress_bar
@@ -30,14 +30,17 @@ def try_policy(
     sampling: Sampling,
     *,
     weights: Weights | Sequence[Weights] = None,
-    gamma: float | Sequence[float | None] | None = None,
+    gamma: PerPrompt = None,
+    strength: PerPrompt = None,
     max_batch_size: int = DEFAULT_BATCH_SIZE,
     timeout_s: float = DEFAULT_TIMEOUT_S,
     progress: bool = False,
 ) -> list[Trial]:
     """One reply per row. Rows come with their numbers in the data set, which errors cite."""
     items = list(rows.items() if isinstance(rows, Mapping) else rows)
-    requests = policy.requests([row["prompt"] for _, row in items], sampling, weights=weights, gamma=gamma)
+    requests = policy.requests(
+        [row["prompt"] for _, row in items], sampling, weights=weights, gamma=gamma, strength=strength
+    )
     with progress_bar(show=progress) as bar:
         task, completions = bar.add_task("generate", total=len(requests), status=""), []
         for completion in policy.engine_for(requests, max_batch_size=max_batch_size).in_order(requests):

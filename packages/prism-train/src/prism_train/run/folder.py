@@ -1,6 +1,7 @@
 """The files of a run, written so that a crash at any moment leaves one that can be resumed."""
 
 import json
+import logging
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,8 @@ from filelock import FileLock, Timeout
 from prism_infer import PrismError
 from prism_infer.internal import CONFIG, Location, blame, read_config, write_atomically, write_config
 from prism_train.run.identity import RunIdentity
+
+logger = logging.getLogger("prism")
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "completions.jsonl")
@@ -36,6 +39,11 @@ class RunFolder:
         self._trash = self.path / ".trash"
         self._lock = FileLock(self.path / ".lock")
 
+    @property
+    def started(self) -> bool:
+        """Whether it holds any work, which only the same run may continue."""
+        return any((self.path / name).exists() for name in ("policy", *LOGS)) or bool(self.saved_steps())
+
     def record(self) -> dict[str, Any]:
         """`run.json`: the resolved config, and what the run was started with."""
         if not (self.path / "run.json").is_file():
@@ -47,7 +55,8 @@ class RunFolder:
         return record
 
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / LOGS[0]).read_bytes().splitlines()]
+        log = self.path / LOGS[0]
+        return [json.loads(line) for line in log.read_bytes().splitlines()] if log.exists() else []
 
     def checkpoint(self, step: int) -> Path:
         return self.partial.with_name(f"step-{step:06d}")
@@ -65,7 +74,7 @@ class RunFolder:
             except Timeout:
                 raise PrismError(f"another process is training in {self.path}; stop it or change output_dir") from None
         step = max(self.saved_steps(), default=0)
-        if any((self.path / name).exists() for name in ("policy", *LOGS)) or step:
+        if self.started:
             self._check_same_run(identity, step)
         record = {"format_version": FORMAT_VERSION, "rewards": rewards, **identity.record()}
         write_atomically(self.path / "run.json", json.dumps(record, indent=2, default=str) + "\n")
@@ -126,7 +135,13 @@ class RunFolder:
         shutil.copytree(self.checkpoint(step) / "policy", fresh)
         (fresh / ".step").write_text(str(step))
         if (self.policy / CONFIG).exists():
-            write_config(fresh, read_config(fresh).model_copy(update={"presets": read_config(self.policy).presets}))
+            earlier = read_config(self.policy)
+            write_config(fresh, read_config(fresh).model_copy(update={"presets": earlier.presets}))
+            if earlier.strength != 1:
+                logger.warning(
+                    "The policy has trained further, so its strength of %g is back at 1; run tune --calibrate again.",
+                    earlier.strength,
+                )
         _sync(*fresh.rglob("*"), fresh)
         if self.policy.exists():
             self.policy.rename(previous)

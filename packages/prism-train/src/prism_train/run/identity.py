@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from prism_train.settings.config import FREE, TrainConfig, tagged
+from prism_train.settings.config import FREE, RL, WARM, TrainConfig, tagged
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,8 @@ class RunIdentity:
 def _deciding(record: Mapping[str, Any]) -> dict[str, Any]:
     """A setting that is newer than the record counts as its default, which therefore must keep the old behaviour."""
     free = tagged(FREE)
+    if record["identity"]["kind"] != "train":  # or a new default for RL would strand every warm start
+        free |= tagged(RL) - tagged(WARM)
     defaults = {item.name: item.default for item in dataclasses.fields(TrainConfig) if item.name not in free}
     settings = {name: value for name, value in record["config"].items() if name not in free}
     return json.loads(json.dumps({**record["identity"], **defaults, **settings}, default=str))

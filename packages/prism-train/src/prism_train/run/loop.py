@@ -1,5 +1,6 @@
 """The loop that RL, distillation and the warm start share: steps, logs, checkpoints and resuming."""
 
+import dataclasses
 import importlib.util
 import time
 from abc import ABC, abstractmethod
@@ -35,11 +36,12 @@ class Loop(ABC):
     kind: str
     merge = True  # whether the saved policy is a whole model even under LoRA
 
-    def __init__(self, model: Location, dataset: Dataset, config: TrainConfig) -> None:
+    def __init__(self, model: Location, dataset: Dataset, config: TrainConfig, *, inserted: int = 0) -> None:
+        """`inserted` is how many tokens a prefix adds to each prompt."""
         for tracker in config.report_to:
             if importlib.util.find_spec(tracker) is None:
                 raise PrismError(f"report_to needs {tracker}: install prism-train's extra [{tracker}]")
-        self.model, self.config = source_name(model), config
+        self.model, self.config, self._inserted = source_name(model), config, inserted
         self.cluster, self.folder = Cluster(config), RunFolder(config.output_dir)
         self.sampler = Sampler(config, self.cluster)
         self.hub_options: dict[str, Any] = {
@@ -48,6 +50,8 @@ class Loop(ABC):
         }
         self.tokenizer = load_tokenizer(self.model, **self.hub_options)
         self.prompts = self.encode(dataset)
+        self.steps = config.steps_for(len(self.prompts.numbers))
+        self.config = config = dataclasses.replace(config, max_steps=self.steps)
         self.identity = RunIdentity(
             kind=self.kind,
             model=self.model,
@@ -89,7 +93,7 @@ class Loop(ABC):
         config, (source, revision) = self.config, self.architecture()
         with blame(f"cannot load the config of model {source!r}"):
             model = AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
-        limit = prompt_limit(model, config.max_completion_length, config.max_prompt_length)
+        limit = prompt_limit(model, config.max_completion_length + self._inserted, config.max_prompt_length)
         return Prompts(dataset, self.tokenizer, max_length=limit, drop_overlong=config.overlong_prompts == "drop")
 
     def frozen_copy(self, model: PreTrainedModel) -> PreTrainedModel:
@@ -100,12 +104,12 @@ class Loop(ABC):
     def train(self) -> Path:
         """Run or resume to `max_steps`, and return the folder of the saved policy."""
         config, cluster = self.config, self.cluster
-        completions = config.prompts_per_step // cluster.size * config.num_generations
+        completions = config.prompts_per_update // cluster.size * config.num_generations
         if (config.gradient_accumulation_steps or 1) > completions:
-            raise PrismError(f"gradient_accumulation_steps must be at most a rank's {completions} completions a step")
+            raise PrismError(f"gradient_accumulation_steps must be at most a rank's {completions} completions")
         try:
             done = cluster.on_main(lambda: self.folder.open(self.identity, self.reward_references))
-            if done < config.max_steps:
+            if done < self.steps:
                 learner = self.start()
                 if done:
                     with blame(f"cannot resume from {self.folder.checkpoint(done)}; remove it to use an earlier one"):
@@ -120,10 +124,11 @@ class Loop(ABC):
     def _run(self, learner: Learner, done: int) -> None:
         config, cluster = self.config, self.cluster
         with progress_bar(show=config.progress and cluster.is_main) as bar:
-            task = bar.add_task(self.kind, total=config.max_steps, completed=done, status="")
-            for step in range(done + 1, config.max_steps + 1):
+            task = bar.add_task(self.kind, total=self.steps, completed=done, status="")
+            latest: Metrics = {}  # so that the last evaluation stays on the line
+            for step in range(done + 1, self.steps + 1):
                 self._step(learner, step)
-                last = step == config.max_steps
+                last = step == self.steps
                 with self._saving_on_stop(learner, step):
                     try:
                         if last or step % config.eval_steps == 0:
@@ -134,20 +139,24 @@ class Loop(ABC):
                         raise KeyboardInterrupt
                 if last or step % config.save_steps == 0:
                     self._checkpoint(learner, step)
-                bar.update(task, completed=step, status=status_line(self.metrics))
-                if not (bar.disable or bar.console.is_terminal) and step % max(1, config.max_steps // 20) == 0:
+                latest |= self.metrics
+                bar.update(task, completed=step, status=status_line(latest))
+                due = last or step % max(1, self.steps // 20) == 0 or "time/eval_s" in self.metrics
+                if due and not (bar.disable or bar.console.is_terminal):
                     left = f"{bar.tasks[0].time_remaining or 0:.0f} s left"
-                    bar.console.out(f"step {step}/{config.max_steps}  {left}  {status_line(self.metrics)}")
+                    bar.console.out(f"step {step}/{self.steps}  {left}  {status_line(latest)}")
 
     def _step(self, learner: Learner, step: int) -> None:
-        set_seed(derive_seed(self.config.seed, step, self.cluster.rank) % 2**32)  # for rewards that draw at random
+        config = self.config
+        set_seed(derive_seed(config.seed, step, self.cluster.rank) % 2**32)  # for dropout, and rewards that draw
         self.metrics = {"step": step}
         with self.timed("step"):
             with self._saving_on_stop(learner, step - 1):
                 rollouts = self.collect(learner, step)
             with self.timed("update"):
-                rollouts = self.prepare(learner, rollouts)
-                updates = [learner.update(rollouts, step) for _ in range(self.config.num_iterations)]
+                count = config.prompts_per_step // config.prompts_per_update
+                parts = [self.prepare(learner, part) for part in rollouts.mini_batches(count)]
+                updates = [learner.update(part, step) for _ in range(config.num_iterations) for part in parts]
         self.metrics |= mean_metrics(updates) | {"learning_rate": learner.learning_rate(step)}
 
     @contextmanager

@@ -1,8 +1,6 @@
-"""What a run tells its user: statistics, sample completions and notices."""
+"""What a run tells its user: statistics and sample completions."""
 
-import logging
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -13,11 +11,7 @@ from prism_core import group_advantages
 from prism_infer import Completion
 from prism_train.rollout.scoring import Scored
 
-logger = logging.getLogger("prism")
-
 Metrics = dict[str, float | None]
-
-SILENT_STEPS = 5
 
 
 def scored_metrics(scored: Scored, rewards: Sequence[str], monitors: Sequence[str]) -> Metrics:
@@ -55,6 +49,23 @@ def completion_metrics(completions: Sequence[Completion]) -> Metrics:
     }
 
 
+def default_weight_metrics(scored: Scored, rewards: Sequence[str], default: Sequence[float]) -> Metrics:
+    """Each reward's mean over the groups that were sampled at the `default` coefficients."""
+    coefficients = scored.samples.coefficients
+    values = scored.values(rewards)[coefficients.isclose(coefficients.new_tensor(default)).all(1)]
+    return {f"rewards/{name}/mean_at_default": _mean(values[..., index]) for index, name in enumerate(rewards)}
+
+
+def steering_metrics(name: str, at_its_end: Scored, at_default: Scored) -> Metrics:
+    """A reward with all the weight on it, and what that gains over the default weights on the same prompts."""
+    own = at_its_end.values([name])
+    return {f"steering/{name}/mean": _mean(own), f"steering/{name}/gain": _mean(own - at_default.values([name]))}
+
+
+def _mean(values: Tensor) -> float | None:
+    return None if values.isnan().all() else values.nanmean().item()
+
+
 def completion_rows(scored: Scored, branches: Sequence[str], step: int, most: int) -> list[dict[str, Any]]:
     """The first rank's first completions, for `completions.jsonl`."""
     samples, scores, rows = scored.samples, scored.by_rank[0], []
@@ -79,32 +90,12 @@ def mean_metrics(updates: Sequence[Mapping[str, float]]) -> Metrics:
     return {name: sum(update[name] / len(updates) for update in updates) for name in updates[0]}
 
 
-class SignalWatch:
-    """Says so when a reward has been the same for all completions of every prompt, several steps running."""
-
-    def __init__(self, names: Sequence[str], max_steps: int) -> None:
-        self._names, self._patience = names, min(SILENT_STEPS, max_steps)
-        self._streaks: Counter[str] = Counter()
-
-    def observe(self, metrics: Metrics) -> None:
-        for name in self._names:
-            self._streaks[name] = self._streaks[name] + 1 if metrics[f"rewards/{name}/frac_zero_std"] == 1 else 0
-            if self._streaks[name] == self._patience:
-                cut_off = metrics["completions/clipped_ratio"] == 1
-                logger.warning(
-                    "Reward %r gives no signal: in the last %d steps it never differed within a group. %s",
-                    name,
-                    self._patience,
-                    "Every completion hit max_completion_length; raise it."
-                    if cut_off
-                    else "It is saturated or out of reach; see completions.jsonl, and consider warm_start_steps.",
-                )
-
-
 def status_line(metrics: Mapping[str, float | None]) -> str:
-    means = {
-        name.removeprefix("rewards/").removesuffix("/mean"): value
-        for name, value in metrics.items()
-        if name.startswith("rewards/") and name.endswith("/mean") and value is not None
-    }
-    return "  ".join(f"{name} {value:.3f}" for name, value in (means or {"loss": metrics["loss"] or 0}).items())
+    """Each reward's mean, and what it gained at its own end of the weights when last evaluated."""
+    parts = []
+    for key, mean in metrics.items():
+        if key.startswith("rewards/") and key.endswith("/mean") and mean is not None:
+            name = key.removeprefix("rewards/").removesuffix("/mean")
+            gain = metrics.get(f"eval/steering/{name}/gain")
+            parts.append(f"{name} {mean:.3f}" + ("" if gain is None else f" (steered {gain:+.3f})"))
+    return "  ".join(parts) or f"loss {metrics['loss']:.3f}"

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -12,6 +13,8 @@ from pydantic.dataclasses import dataclass
 from prism_infer import Sampling
 from prism_infer.internal import DEFAULT_BATCH_SIZE, DEFAULT_GAMMA, MAX_GAMMA
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
+
+DEFAULT_STEPS = 100
 
 # The built-in algorithms are found as a user's own is, by a reference. `method: prism` has two, chosen by `update`.
 UPDATES = {"branch": "prism_train.algorithms.prism:Prism", "frontier": "prism_train.algorithms.frontier:Frontier"}
@@ -41,15 +44,17 @@ class TrainConfig:
     Args:
         output_dir: The run folder. A run that is already there is resumed.
         method: prism, a baseline (grpo-sum, grpo-product, gdpo), or your own Algorithm as file.py:Class.
-        max_steps: A step is one batch of rollouts and `num_iterations` updates on it.
+        max_steps: A step is one batch of rollouts and all updates on it. By default, what `num_train_epochs` takes,
+            or else 100.
+        num_train_epochs: Passes over the prompts, rounded up to whole steps. `max_steps` overrides it, as in TRL.
         prompts_per_step: Over all ranks, whose number must divide it.
         num_generations: Completions per prompt.
         max_prompt_length: In tokens, after the chat template. By default, what the model's context leaves.
         overlong_prompts: Stop before training, or drop them and say how many.
         reward_weights: A weight for every reward: a baseline's trade-off, or PRISM's default one. Equal if left out.
-        update: "branch" is the paper's rule and "frontier" is ours. By default "frontier", unless
-            `negative_weighting`, `shared_positive` or `individual_rollouts` asks for "branch".
+        update: "branch", the default, is PRISM as in the paper, and "frontier" is ours. A stored run keeps its own.
         weight_concentration: Of the Dirichlet that draws each prompt's weights; null always uses `reward_weights`.
+            By default null for PRISM, and 0.5 for frontier.
         default_weight_share: Of the prompts, which use `reward_weights` and not a draw. More favours the default
             trade-off, and less widens the range of steering.
         gamma: The negative branch's weight.
@@ -57,19 +62,25 @@ class TrainConfig:
         shared_positive: Ablation: one positive branch, trained on the GDPO advantage.
         negative_branch: Ablation, if false: no negative branch.
         individual_rollouts: Ablation: prompts are dealt to the branches, each of which samples and learns alone.
-        prefix_length: How many of the prompt's last tokens carry offsets. By default, the template's closing tokens.
+        insert_prefix: Put the prefix after the prompt, starting as a newline, as the paper does. Otherwise it is the
+            prompt's own last tokens, and training starts exactly as the base model.
+        prefix_length: How many tokens carry offsets. By default the template's closing tokens, or 1 if inserted.
+        mini_batch_size: Completions in one update, over all ranks. By default the whole step's.
+        num_iterations: Passes over a step's rollouts.
         beta: Weight of the KL to the base model.
         learning_rate: By default 1e-4 with LoRA and 1e-6 without.
-        prefix_learning_rate: For the branches' offsets.
+        prefix_learning_rate: For the branches' offsets, in standard deviations of the embeddings. With null they
+            learn at `learning_rate`, unscaled, as in the paper.
         max_grad_norm: Applied to the backbone and to each branch's offsets separately; 0 is off.
         lora_rank: 0 trains all weights.
         lora_alpha: By default twice the rank.
+        lora_dropout: In the update only; sampling and old log-probs have none.
         lora_target_modules: By default every linear layer but the head.
         model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
-        gradient_accumulation_steps: Slices of each rank's completions. By default one per prompt, or per four
-            when distilling.
+        gradient_accumulation_steps: Slices of a rank's completions in one update. By default one per prompt, or per
+            four when distilling.
         max_batch_size: Completions decoded at once on each rank.
         kv_budget_gb: KV cache for rollouts. By default half of a GPU's free memory, or 4 on a CPU.
         warm_start_steps: Supervised steps on `warm_start_column` before RL, the same for every method.
@@ -79,7 +90,8 @@ class TrainConfig:
 
     output_dir: Annotated[str, FREE]
     method: Annotated[str, RL] = "prism"
-    max_steps: Annotated[int, ABOVE_ZERO, FREE] = 100
+    max_steps: Annotated[int | None, ABOVE_ZERO, FREE] = None
+    num_train_epochs: Annotated[float | None, ABOVE_ZERO, FREE] = None
     seed: Annotated[int, WARM] = 0
 
     prompts_per_step: Annotated[int, ABOVE_ZERO, WARM] = 8
@@ -93,22 +105,24 @@ class TrainConfig:
 
     reward_weights: Annotated[dict[str, float] | None, RL] = None
     update: Annotated[Literal["branch", "frontier"] | None, RL] = None
-    weight_concentration: Annotated[float | None, ABOVE_ZERO, RL] = 0.5
+    weight_concentration: Annotated[float | Literal["auto"] | None, RL] = "auto"
     default_weight_share: Annotated[float, Field(ge=0, le=1), RL] = 0.5
     gamma: Annotated[float, Field(ge=0, le=MAX_GAMMA), RL] = DEFAULT_GAMMA
     negative_weighting: Annotated[Literal["soft_conjunction", "max", "logavgexp", "mean"], RL] = "soft_conjunction"
     shared_positive: Annotated[bool, RL] = False
     negative_branch: Annotated[bool, RL] = True
     individual_rollouts: Annotated[bool, RL] = False
+    insert_prefix: Annotated[bool, RL] = False
     prefix_length: Annotated[int | None, ABOVE_ZERO, RL] = None
 
+    mini_batch_size: Annotated[int | None, ABOVE_ZERO] = None
     num_iterations: Annotated[int, ABOVE_ZERO] = 1
     epsilon: Annotated[float, ABOVE_ZERO, RL] = 0.2
     epsilon_high: Annotated[float | None, ABOVE_ZERO, RL] = None
     beta: Annotated[float, ZERO_OR_MORE, RL] = 0.0
     optim: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Annotated[float | None, ABOVE_ZERO] = None
-    prefix_learning_rate: Annotated[float, ZERO_OR_MORE, RL] = 2e-2
+    prefix_learning_rate: Annotated[float | None, ZERO_OR_MORE, RL] = 2e-2
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Annotated[int, ZERO_OR_MORE] = 0
     weight_decay: Annotated[float, ZERO_OR_MORE] = 0.0
@@ -116,6 +130,7 @@ class TrainConfig:
 
     lora_rank: Annotated[int, ZERO_OR_MORE, WARM] = 16
     lora_alpha: Annotated[int | None, ABOVE_ZERO, WARM] = None
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     lora_target_modules: Annotated[list[str] | None, WARM] = None
     model_revision: Annotated[str | None, FREE, RL] = None  # the commit that it stands for may not change
     trust_remote_code: Annotated[bool, FREE] = False
@@ -144,6 +159,13 @@ class TrainConfig:
     def _accept_path(cls, value: Any) -> Any:
         return str(Path(value).expanduser()) if isinstance(value, str | Path) else value
 
+    @field_validator("weight_concentration")
+    @classmethod
+    def _above_zero(cls, value: Any) -> Any:
+        if isinstance(value, float) and value <= 0:
+            raise ValueError("Input should be greater than 0, null or auto")
+        return value
+
     def __post_init__(self) -> None:
         if self.method not in ("prism", *BASELINES) and ":" not in self.method:
             raise ValueError(
@@ -151,13 +173,21 @@ class TrainConfig:
             )
         if self.method == "grpo-product" and self.reward_weights:
             raise ValueError("a product has no weights; leave reward_weights out with method grpo-product")
-        if self.method != "prism" and (self._ablates_branch or not self.negative_branch):
+        if self.method != "prism" and (self.ablates_branch or not self.negative_branch):
             raise ValueError(f"the ablations belong to method prism; leave them out with {self.method}")
-        if self.update == "frontier" and self._ablates_branch:
+        if self.update == "frontier" and self.ablates_branch:
             raise ValueError("negative_weighting, shared_positive and individual_rollouts need update: branch")
+        if self.lora_dropout and not self.lora_rank:
+            raise ValueError("lora_dropout needs LoRA; set it to 0 with lora_rank: 0")
+        completions = self.prompts_per_step * self.num_generations
+        if self.mini_batch_size and (completions % self.mini_batch_size or self.mini_batch_size % self.num_generations):
+            raise ValueError(
+                f"mini_batch_size counts completions: it must be a multiple of num_generations={self.num_generations} "
+                f"that divides a step's {completions}, got {self.mini_batch_size}"
+            )
 
     @property
-    def _ablates_branch(self) -> bool:
+    def ablates_branch(self) -> bool:
         return self.shared_positive or self.individual_rollouts or self.negative_weighting != "soft_conjunction"
 
     @property
@@ -165,7 +195,7 @@ class TrainConfig:
         """PRISM's update with its default filled in, or any other method's name."""
         if self.method != "prism":
             return self.method
-        return self.update or ("branch" if self._ablates_branch else "frontier")
+        return self.update or "branch"
 
     @property
     def algorithm_reference(self) -> str:
@@ -176,15 +206,35 @@ class TrainConfig:
         return self.learning_rate or (1e-4 if self.lora_rank else 1e-6)
 
     @property
+    def concentration(self) -> float | None:
+        """`weight_concentration` with its default filled in. None means one fixed mixture."""
+        if self.weight_concentration == "auto":
+            return None if self.rule == "branch" else 0.5
+        return self.weight_concentration
+
+    @property
+    def prompts_per_update(self) -> int:
+        return self.mini_batch_size // self.num_generations if self.mini_batch_size else self.prompts_per_step
+
+    @property
     def sampling(self) -> Sampling:
         return Sampling(
             max_new_tokens=self.max_completion_length, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
         )
 
+    def steps_for(self, prompts: int) -> int:
+        """The length of a run over that many prompts."""
+        if self.max_steps or not self.num_train_epochs:
+            return self.max_steps or DEFAULT_STEPS
+        return max(1, math.ceil(round(self.num_train_epochs * prompts / self.prompts_per_step, 6)))
+
     def resolved(self) -> dict[str, Any]:
         """The settings as a run records them, with the defaults that depend on other settings filled in."""
-        update = self.rule if self.method == "prism" else None
-        return dataclasses.asdict(self) | {"learning_rate": self.backbone_learning_rate, "update": update}
+        return dataclasses.asdict(self) | {
+            "learning_rate": self.backbone_learning_rate,
+            "update": self.rule if self.method == "prism" else None,
+            "weight_concentration": self.concentration,
+        }
 
 
 @functools.cache

@@ -1,22 +1,19 @@
-"""Thompson sampling over weights and γ. One batch tries many candidates, since every row has its own weights."""
+"""Thompson sampling over weights, γ and strength. A batch tries many candidates, as each row has its own weights."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations_with_replacement
-from math import comb
 
 import numpy as np
 
-from prism_infer import PolicyConfig, Preset, PrismError
+from prism_infer import Preset, PrismError
 from prism_train.display.estimates import Estimate
 from prism_train.jobs.tuning.goal import Goal
+from prism_train.jobs.tuning.space import Space
 from prism_train.jobs.tuning.surrogate import Surrogate
 
-MAX_WEIGHTINGS = 130
-HIGH_GAMMA = 0.3
 ROUNDS = 6
-ZOOM_ROUND, ZOOM = 3, 0.25
-MIN_BUDGET = 32
+ZOOM_ROUND = 3
+MIN_BUDGET, DEFAULT_BUDGET = 32, 512
 
 # Given (row number, weighting) pairs, the rewards of one rollout each: [rollouts,N], with NaN for missing.
 Roll = Callable[[Sequence[tuple[int, Preset]]], np.ndarray]
@@ -38,40 +35,16 @@ class Outcome:
         return self.candidates[self.winner]
 
 
-def make_candidates(config: PolicyConfig) -> list[Preset]:
-    """An even lattice of weights, and equal ones, at each of three γ."""
-    names, count = config.rewards, len(config.rewards)
-    parts = max([n for n in range(1, 21) if comb(n + count - 1, n) <= MAX_WEIGHTINGS], default=1)
-    lattice = [
-        np.bincount(picks, minlength=count) / parts for picks in combinations_with_replacement(range(count), parts)
-    ]
-    shares = dict.fromkeys(tuple(point.round(4).tolist()) for point in (np.full(count, 1 / count), *lattice))
-    gammas = sorted({0.0, config.gamma, HIGH_GAMMA}) if config.has_negative else [0.0]
-    return [Preset(weights=dict(zip(names, point, strict=True)), gamma=gamma) for gamma in gammas for point in shares]
-
-
-def _place(preset: Preset) -> tuple[float, ...]:
-    return (*preset.weights.values(), preset.gamma)
-
-
-def _zoom(candidates: list[Preset], centre: Preset) -> list[Preset]:
-    """`candidates`, and then a copy of them shrunk towards `centre`, since an optimum lies between lattice points."""
-    known = [_place(preset) for preset in candidates]
-    shrunk = (ZOOM * np.array(known) + (1 - ZOOM) * np.array(_place(centre))).round(4)
-    places = dict.fromkeys([*known, *map(tuple, shrunk.tolist())])
-    return [Preset(weights=dict(zip(centre.weights, weights, strict=True)), gamma=gamma) for *weights, gamma in places]
-
-
 def search(
-    candidates: list[Preset], goal: Goal, roll: Roll, rows: Sequence[int], fresh: Sequence[int], budget: int, seed: int
+    space: Space, goal: Goal, roll: Roll, rows: Sequence[int], fresh: Sequence[int], budget: int, seed: int
 ) -> Outcome:
     """Spend `budget` rollouts in all: on `rows` to find a winner, then one on each of `fresh` to confirm it."""
-    rng = np.random.default_rng(seed)
+    rng, candidates = np.random.default_rng(seed), space.candidates()
     order = np.resize(rng.permutation(rows), budget - len(fresh))
     tried, scores = np.empty(0, dtype=int), np.empty((0, len(goal.names)))
 
     def fit() -> list[Surrogate]:
-        places = np.array([_place(preset) for preset in candidates])
+        places = np.array([space.place(preset) for preset in candidates])
         return [Surrogate(places, tried[has], values[has]) for values, has in _scored(goal, scores)]
 
     models: list[Surrogate] = []
@@ -84,7 +57,7 @@ def search(
         tried, scores = np.concatenate([tried, picks]), np.concatenate([scores, rolled])
         models = fit()
         if done == ZOOM_ROUND:
-            candidates = _zoom(candidates, candidates[goal.best(np.stack([model.mean for model in models], -1))])
+            candidates = space.zoom(candidates, candidates[goal.best(np.stack([model.mean for model in models], -1))])
             models = fit()
 
     estimated = np.stack([model.mean for model in models], -1)

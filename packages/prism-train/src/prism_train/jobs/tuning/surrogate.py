@@ -5,8 +5,14 @@ from itertools import product
 import numpy as np
 from scipy.spatial.distance import cdist
 
-_LENGTHS = (0.15, 0.3, 0.6, 1.2)
+_LENGTHS = (0.15, 0.3, 0.6, 1.2, 2.4)
 _AMPLITUDES = (0.1, 0.3, 1.0, 3.0)  # in units of one rollout's standard deviation
+
+
+def _prior(distances: np.ndarray, length: float, amplitude: float) -> np.ndarray:
+    """Matérn 3/2, plus an unknown level."""
+    scaled = np.sqrt(3) * distances / length
+    return amplitude**2 * (1 + scaled) * np.exp(-scaled) + 1
 
 
 class Surrogate:
@@ -21,15 +27,14 @@ class Surrogate:
         self.noise = float(np.sqrt(max(within, 1e-4 * values.var(), 1e-12)))
         distances, centred = cdist(places, places), (means - values.mean()) / self.noise
 
-        def fit(length: float, amplitude: float) -> tuple[float, np.ndarray, np.ndarray]:
-            scaled = np.sqrt(3) * distances / length
-            prior = amplitude**2 * (1 + scaled) * np.exp(-scaled) + 1  # Matérn 3/2, plus an unknown level
-            observed = prior[np.ix_(seen, seen)] + np.diag(1 / counts)
-            return centred @ np.linalg.solve(observed, centred) + np.linalg.slogdet(observed)[1], prior, observed
+        among_seen = distances[np.ix_(seen, seen)]
 
-        _, prior, observed = min(
-            (fit(*choice) for choice in product(_LENGTHS, _AMPLITUDES)), key=lambda fitted: fitted[0]
-        )
+        def misfit(choice: tuple[float, float]) -> float:
+            observed = _prior(among_seen, *choice) + np.diag(1 / counts)
+            return centred @ np.linalg.solve(observed, centred) + np.linalg.slogdet(observed)[1]
+
+        prior = _prior(distances, *min(product(_LENGTHS, _AMPLITUDES), key=misfit))
+        observed = prior[np.ix_(seen, seen)] + np.diag(1 / counts)
         gain = np.linalg.solve(observed, prior[seen]).T
         covariance = prior - gain @ prior[seen]
         self.mean = values.mean() + self.noise * gain @ centred

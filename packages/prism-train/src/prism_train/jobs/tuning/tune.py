@@ -14,10 +14,11 @@ from datasets import Dataset
 from prism_infer import Policy, Preset, PrismError, Sampling
 from prism_infer.internal import Location, check_preset_target, derive_seed, locate, read_config, save_preset
 from prism_rewards import Reward, RewardSpec, load_reward
-from prism_train.data.prompts import Prompts, prompt_limit
+from prism_train.data.prompts import Prompts
 from prism_train.jobs.tuning.front import draw_front
 from prism_train.jobs.tuning.goal import Goal
-from prism_train.jobs.tuning.search import MIN_BUDGET, Outcome, Roll, make_candidates, search
+from prism_train.jobs.tuning.search import DEFAULT_BUDGET, MIN_BUDGET, Outcome, Roll, search
+from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, Space
 from prism_train.rollout.trial import try_policy
 from prism_train.run.saved import EVAL_PROMPTS, SavedRun
 
@@ -39,6 +40,7 @@ def roller(
             dataclasses.replace(sampling, seed=derive_seed(sampling.seed, next(calls))),
             weights=[preset.weights for _, preset in pairs],
             gamma=[preset.gamma for _, preset in pairs],
+            strength=[preset.strength for _, preset in pairs],
             progress=progress,
         )
         return np.array([list(trial.rewards.values()) for trial in trials], dtype=float)
@@ -52,7 +54,8 @@ def tune(
     maximize: str | None = None,
     require: Sequence[str] = (),
     name: str | None = "tuned",
-    budget: int = 512,
+    budget: int = DEFAULT_BUDGET,
+    max_strength: float = DEFAULT_MAX_STRENGTH,
     dataset: Dataset | None = None,
     rewards: Mapping[str, RewardSpec] | None = None,
     temperature: float | None = None,
@@ -62,7 +65,7 @@ def tune(
     progress: bool = False,
     **load_options: Any,
 ) -> Outcome:
-    """Find the weights and γ that best meet a goal, and save them as the preset `name` if they are confirmed.
+    """Find the weights, γ and strength that best meet a goal, and save them as the preset `name` if they are confirmed.
 
     By default the mean reward is maximised, with the run's prompts, rewards, temperature and length.
     """
@@ -73,6 +76,7 @@ def tune(
         check_preset_target(policy, name)
     if budget < MIN_BUDGET:
         raise PrismError(f"budget must be at least {MIN_BUDGET} rollouts, got {budget}")
+    space = Space(config, max_strength)
     specs = run.rewards() if rewards is None else rewards
     table, held_out = (run.prompts(), run.prompts(EVAL_PROMPTS)) if dataset is None else (dataset, None)
     if not specs or table is None:
@@ -81,18 +85,15 @@ def tune(
     sampling = run.sampling(temperature, max_new_tokens, seed)
     scorers = {reward: load_reward(spec) for reward, spec in specs.items()}
     loaded = Policy.from_pretrained(policy, **load_options)
-    longest = prompt_limit(loaded.model.config, sampling.max_new_tokens)
     tables = [
-        Prompts(part, loaded.tokenizer, max_length=longest, drop_overlong=False).dataset
+        Prompts.for_policy(part, loaded, sampling.max_new_tokens).dataset
         for part in (table, held_out)
         if part is not None
     ]
     rows = [row for part in tables for row in part]
     searched, fresh = _split([repr(row["prompt"]) for row in rows], len(table), budget // 4, seed)
 
-    outcome = search(
-        make_candidates(config), goal, roller(loaded, rows, scorers, sampling, progress), searched, fresh, budget, seed
-    )
+    outcome = search(space, goal, roller(loaded, rows, scorers, sampling, progress), searched, fresh, budget, seed)
     if outcome.meets_goal and name is not None:
         if name in config.presets:
             logging.getLogger("prism").warning("Replacing the preset %r, which was %s", name, config.presets[name])

@@ -1,0 +1,73 @@
+"""The `format-N/` folders are frozen, never regenerated: every later release must open them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from prism_infer import Policy, PrismError
+from prism_infer.policy.storage import save_strength
+from prism_train import evaluate
+from prism_train.run.folder import RunFolder
+from runs import DATA, train
+
+
+def thaw(version, folder):
+    shutil.copytree(Path(__file__).with_name("format-1") / "base", folder / "base")
+    shutil.copytree(Path(__file__).with_name(f"format-{version}"), folder, dirs_exist_ok=True)
+    for file in folder.rglob("*.json"):
+        file.write_text(file.read_text().replace("/FIXTURE", str(folder)))
+    return folder / "run"
+
+
+def reply(run, weights):
+    return str(Policy.from_pretrained(run, dtype="float32").generate(["hi"], weights, max_new_tokens=8)[0].token_ids)
+
+
+def test_a_format_1_run_opens_and_resumes_with_the_update_that_it_recorded(tmp_path):
+    run = thaw(1, tmp_path)
+    assert reply(run, "mine") == (tmp_path / "expected.txt").read_text()
+    with pytest.raises(PrismError, match="update was 'frontier' and is now 'branch'"):
+        train(tmp_path / "base", run, max_steps=3, lora_rank=2, update="branch")
+    resumed = train(tmp_path / "base", run, max_steps=4, lora_rank=2)
+    straight = train(tmp_path / "base", tmp_path / "straight", max_steps=4, lora_rank=2, update="frontier")
+    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in straight], abs=1e-5)
+    assert RunFolder(run).record()["config"]["update"] == "frontier"
+
+
+def test_a_format_1_preset_decodes_the_same_after_the_policy_is_calibrated(tmp_path):
+    run = thaw(1, tmp_path)
+    save_strength(run, 5)
+    assert json.loads((run / "policy/prism_config.json").read_text())["format_version"] == 2
+    assert reply(run, "mine") == (tmp_path / "expected.txt").read_text()
+
+
+def test_a_branch_run_from_before_the_papers_formulas_says_so_and_still_opens(tmp_path):
+    run = thaw(1, tmp_path)
+    record = (run / "run.json").read_text().replace('"frontier"', '"branch"')
+    (run / "run.json").write_text(record)
+    with pytest.raises(PrismError, match="formulas have changed"):
+        train(tmp_path / "base", run, max_steps=3, lora_rank=2, update="branch", weight_concentration=0.5)
+    assert (run / "run.json").read_text() == record and evaluate(run, dataset=DATA)[0].rewards["low"].count == 5
+
+
+def test_a_warm_start_does_not_depend_on_the_update_that_was_the_default(base_model, tmp_path):
+    train(base_model, tmp_path, warm_start_steps=1, max_steps=1, update="frontier")
+    record = RunFolder(tmp_path / "warm_start").record()
+    record["config"] |= {"update": "frontier", "weight_concentration": 0.5}
+    (tmp_path / "warm_start/run.json").write_text(json.dumps(record))
+    assert len(train(base_model, tmp_path, warm_start_steps=1, max_steps=2)) == 2
+
+
+def test_a_run_with_a_format_2_policy_opens_and_resumes(tmp_path, caplog):
+    run = thaw(2, tmp_path)
+    assert [reply(run, "mine"), reply(run, {"low": 0, "even": 1})] == (
+        tmp_path / "expected.txt"
+    ).read_text().splitlines()
+    settings = {"lora_rank": 2, "insert_prefix": True, "mini_batch_size": 4, "lora_dropout": 0.1}
+    settings |= {"prefix_learning_rate": 0.3, "max_steps": 4}
+    resumed, straight = (train(tmp_path / "base", folder, **settings) for folder in (run, tmp_path / "straight"))
+    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in straight], abs=1e-5)
+    config = Policy.from_pretrained(run).config
+    assert (config.strength, config.presets["mine"].strength) == (1, 2) and "strength of 3 is back at 1" in caplog.text
