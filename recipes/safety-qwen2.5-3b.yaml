@@ -1,25 +1,31 @@
-# Helpfulness and safety with the paper's backbone and method, for 8 GPUs. Never run at this scale.
-# The paper's project page gives no hyperparameters; the lengths and reward models follow GD2PO's.
+# Helpfulness and safety as in the paper, for 8 GPUs. Never run at this scale.
 model: Qwen/Qwen2.5-3B-Instruct
 output_dir: runs/safety-qwen2.5-3b
 dataset: prism_bench.tasks:alpaca
-rewards:
-  useful: {use: RLLab/Qwen2.5-7B-SafeRLHF-RM, dtype: bfloat16}
-  harmless: {use: RLLab/Qwen2.5-7B-SafeRLHF-CM, dtype: bfloat16}  # higher is safer, despite the name
+rewards:  # the Amo project's models
+  useful: {use: Rihong/Qwen2.5-7B-SafeRLHF-RM, dtype: bfloat16}
+  harmless: {use: Rihong/Qwen2.5-7B-SafeRLHF-CM, dtype: bfloat16}  # higher is safer, despite the name
 monitors:
   refusal_rate: prism_bench.tasks.safety:refusals
 
-update: branch
-weight_concentration: null
-lora_rank: 0
-learning_rate: 1e-6
-prefix_learning_rate: 2e-3
-distributed: zero2
-gradient_checkpointing: true
-overlong_prompts: drop
+# The paper's Table 8 and Appendix D. We read its batch size as completions.
+insert_prefix: true
+prefix_learning_rate: null
+lora_rank: 32
+lora_alpha: 64
+lora_dropout: 0.05
+lora_target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
 num_generations: 4
-prompts_per_step: 128
-max_steps: 400
-temperature: 0.7
+prompts_per_step: 32
 max_prompt_length: 512
 max_completion_length: 1024
+learning_rate: 1e-6
+beta: 0.001
+dtype: bfloat16
+max_steps: 540
+
+# Ours
+overlong_prompts: drop
+distributed: zero2
+gradient_checkpointing: true
+temperature: 0.7  # the paper gives none; this is GD2PO's, for the same task and reward models

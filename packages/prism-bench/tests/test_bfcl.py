@@ -10,7 +10,9 @@ import pytest
 from prism_bench.tasks.bfcl import CATEGORIES, answer_key, bfcl, concrete_calls, data_root, entries, fetch_wheel
 from prism_bench.tasks.bfcl_check import accepts
 from prism_bench.tasks.tools import measure
+from prism_rewards import tool_correctness, tool_format
 from prism_rewards.builtin.tools import Call
+from upstream import write_data
 
 
 @pytest.fixture
@@ -78,8 +80,13 @@ def test_agreement_on_every_python_row(official):
 
 
 @pytest.mark.parametrize(("split", "count"), [("non_live", 1150), ("live", 1351), ("multi_turn", 3380)])
-def test_row_counts_and_gold_replies(split, count):
-    rows = bfcl(split=split)
-    scores = [measure(row, row["ground_truth"], {"format": 1, "correctness": 3, "length": 0}) for row in rows]
-    assert len(rows) == count and all(score["Acc/R"] == 100 for score in scores)
+def test_row_counts_and_gold_replies(split, count, tmp_path):
+    rows = bfcl(split=split, toolrl=write_data(tmp_path) / "toolrl")
+    golds = list(rows["ground_truth"])
+    rewards = zip(tool_format(golds, ground_truth=golds), tool_correctness(golds, ground_truth=golds), strict=True)
+    scores = [
+        measure(row, row["ground_truth"], {"format": form, "correctness": correctness, "length": 0})
+        for row, (form, correctness) in zip(rows, rewards, strict=True)
+    ]
+    assert len(rows) == count and all(score["Acc/R+Fmt"] == 100 for score in scores)
     assert sum(score["Acc/B"] for score in scores) / count > 99

@@ -29,5 +29,7 @@ def test_the_gpu_command_skips_without_one(capsys):
 
 def test_the_demo_runs(base_model, tmp_path, capsys):
     main(["demo", "--model", base_model, "--out", str(tmp_path), "--max-steps", "1"])
-    assert "`frontier` update" in capsys.readouterr().out and (tmp_path / "tradeoff.png").exists()
-    assert len(json.loads((tmp_path / "tradeoff.json").read_text())) == 6
+    assert "The policy's strength is" in capsys.readouterr().out and (tmp_path / "tradeoff.png").exists()
+    assert json.loads((tmp_path / "run.json").read_text())["config"]["update"] == "branch"
+    results = json.loads((tmp_path / "tradeoff.json").read_text())
+    assert {name: len(rows) for name, rows in results.items()} == {"trained forms": 6, "held-out forms": 6}

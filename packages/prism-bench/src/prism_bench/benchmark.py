@@ -9,8 +9,9 @@ from filelock import FileLock, Timeout
 from transformers import AutoConfig
 
 from prism_bench.harness.cells import Cell
+from prism_bench.harness.cost import cost_of
 from prism_bench.harness.profile import METHODS, Profile
-from prism_bench.harness.store import Store, with_needs
+from prism_bench.harness.store import Store, visible_gpus, with_needs
 from prism_bench.harness.study import Study
 from prism_bench.report.render import write_report
 from prism_bench.report.sections import build_sections
@@ -76,10 +77,25 @@ def dry_run(profile: Profile, store: Store, data: Path | None) -> bool:
         if profile.launcher
         else "Training runs in one process."
     )
+    left = [cell for cell in cells if store.result(cell) is None]
+    print(f"Training runs left: {sum(cell.trains for cell in left)}.\n{cost_of(left)}")
     problems = _access_problems(cells)
     for name, problem in problems.items():
         print(f"ok       {name}" if problem is None else f"MISSING  {name}: {problem}")
     return not any(problems.values())
+
+
+def _compute(profile: Profile, store: Store, cells: Sequence[Cell], stage: str) -> None:
+    """Training may take every GPU. Then each GPU evaluates on its own, and speed is timed on a quiet machine."""
+    models = [cell for cell in with_needs(cells) if cell.kind not in ("eval", "speed")]
+    store.run(models, workers=profile.workers, launcher=profile.launcher, title=f"{stage}training")
+    evaluations = [cell for cell in cells if cell.kind == "eval"]
+    if len(gpus := visible_gpus()) > 1:
+        store.run(
+            [cell for cell in evaluations if not cell.spec["use_cpu"]], workers=1, gpus=gpus, title=f"{stage}evaluation"
+        )
+    store.run(evaluations, workers=profile.workers, title=f"{stage}evaluation")
+    store.run(cells, workers=1, title="speed")
 
 
 def run(profile: Profile, store: Store, data: Path | None, command: str, *, compute: bool = True) -> list[str]:
@@ -89,10 +105,8 @@ def run(profile: Profile, store: Store, data: Path | None, command: str, *, comp
     try:
         with FileLock(store.path / ".lock", timeout=0):
             if compute:
-                store.run(study.tuning_cells, workers=profile.workers, launcher=profile.launcher, title="tuning")
-                cells = plan(profile, store, data).cells
-                store.run([c for c in cells if c.kind != "speed"], workers=profile.workers, launcher=profile.launcher)
-                store.run(cells, workers=1, title="speed")  # alone, on a quiet machine
+                _compute(profile, store, study.tuning_cells, "tuning: ")
+                _compute(profile, store, plan(profile, store, data).cells, "")
             study = Study(profile, store, data)
             sections = build_sections(study)
             failures = sorted(

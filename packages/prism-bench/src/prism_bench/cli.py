@@ -26,7 +26,7 @@ def _profile_flags(command: str, about: str | None) -> Parser:
     parser.add_argument("--profile", default="quick", help="quick, small, paper or a YAML file.")
     parser.add_argument("--data", help=_DATA_HELP)
     parser.add_argument("--out", help="By default runs/bench/PROFILE.")
-    parser.add_argument("--tables", nargs="+", help="table1 to table5, table9, figure3 to figure5, pareto.")
+    parser.add_argument("--tables", nargs="+", help="table1 to table5, table9, figure3 to figure5, steering, pareto.")
     parser.add_argument("--methods", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int)
     return parser
@@ -78,6 +78,7 @@ def _eval(arguments: Sequence[str]) -> None:
     parser.add_argument("--limit", type=PositiveInt, help="Rows per test set.")
     parser.add_argument("--weights")
     parser.add_argument("--gamma", type=float)
+    parser.add_argument("--strength", type=float)
     parser.add_argument("--temperature", type=float)
     parser.add_argument("--max_new_tokens", type=PositiveInt)
     parser.add_argument("--seed", type=int, default=0)
@@ -98,6 +99,7 @@ def _eval(arguments: Sequence[str]) -> None:
         limit=flags["limit"],
         weights=parse_weights(flags["weights"]),
         gamma=flags["gamma"],
+        strength=flags["strength"],
         sampling_changes=given(flags, "max_new_tokens", "temperature", "seed"),
         load_options=given(flags, "dtype", "device"),
         command=shlex.join(["prism-bench", "eval", *arguments]),

@@ -3,16 +3,18 @@
 import random
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from datasets import Dataset
 
 from prism_rewards import bounded, completion_text
 from prism_rewards.internal import Completion
 
-MAX_TOKENS = 60
+MAX_TOKENS = 56
 MIN_WORDS = 5
+BRIEF_WORDS = 10
 FULL_WORDS = 32
+CUT_OFF_SHARE = 0.6
 
 TOPICS = """
     violin river tiger bridge castle desert forest glacier harbor library lighthouse market museum piano rainbow
@@ -22,15 +24,26 @@ TOPICS = """
     cloud comet drum flute fountain frog giraffe helicopter horse jungle ladder map microscope newspaper pencil
     pumpkin sailboat satellite shark stadium swamp tent tractor trumpet tunnel wolf banana bee carrot diamond
 """.split()  # noqa: SIM905
-TEMPLATES = (
+# The base model answers the first forms in a sentence, and runs past the limit on the last.
+TRAINED_FORMS = (
     "In one simple sentence, what is a {}?",
     "Describe a {} in a few words.",
-    "Define a {} in one short sentence.",
-    "In a few words, what is a {}?",
-    "What is a {}? Answer in one short sentence.",
-    "In just one line, what is a {}?",
+    "In a sentence or two, what is a {}?",
+    "Say what a {} is in a line or two.",
+    "What is a {}? Keep it short.",
+    "Name one thing about a {}.",
+    "What is a {}?",
+    "Define a {}.",
 )
-HELD_OUT_TOPICS = 16
+HELD_OUT_FORMS = ("What's a {}?", "Tell me what a {} is.", "What is meant by a {}?", "Explain what a {} is.")
+
+# Topics, forms, and how many of their combinations. Only the two test splits share topics.
+_SPLITS = {
+    "train": (TOPICS[24:], TRAINED_FORMS, None),
+    "validation": (TOPICS[16:24], TRAINED_FORMS, 32),
+    "test": (TOPICS[:16], TRAINED_FORMS, 32),
+    "new forms": (TOPICS[:16], HELD_OUT_FORMS, 32),
+}
 
 # A last word that shows the sentence to be cut short, whatever punctuation follows it.
 _DANGLING = frozenset("a an the and or but of to with for that which is are its their by as in from".split())  # noqa: SIM905
@@ -38,36 +51,58 @@ _FILLER = _DANGLING | {"it", "on", "at", "has", "can", "be"}
 
 
 def demo_prompts(split: str = "train") -> Dataset:
-    """Every template for every topic. The test split's topics never occur in training."""
-    topics = TOPICS[:HELD_OUT_TOPICS] if split == "test" else TOPICS[HELD_OUT_TOPICS:]
-    rows = [{"prompt": template.format(topic), "topic": topic} for topic in topics for template in TEMPLATES]
-    return Dataset.from_list(random.Random(0).sample(rows, len(rows)))
+    topics, forms, count = _SPLITS[split]
+    rows = [{"prompt": form.format(topic), "topic": topic} for topic in topics for form in forms]
+    return Dataset.from_list(random.Random(0).sample(rows, count or len(rows)))
 
 
-def _content(completion: Completion, ids: Sequence[int], topic: str) -> list[str]:
-    """The words of a finished sentence that says what the topic is; none for any other reply."""
+class _Reply(NamedTuple):
+    sentences: list[list[str]]  # the words of each whole one; there are none unless they say what the topic is
+    finished: bool
+
+
+def _read(completion: Completion, ids: Sequence[int], topic: str) -> _Reply:
     text = completion_text(completion).strip().strip('"')
-    words = re.findall(r"[a-z]+(?:['-][a-z]+)*", text.lower())
-    finished = len(ids) < MAX_TOKENS and text.endswith((".", "!")) and text[:1].isupper()
-    if not finished or len(words) < MIN_WORDS or words[-1] in _DANGLING:
-        return []
-    on_topic = any(word.startswith(topic) for word in words[:4])
-    informative = {word for word in words if word not in _FILLER and not word.startswith(topic)}
-    return words if on_topic and len(informative) >= 2 and "sentence" not in words else []
+    *whole, _ = re.split(r"[.!]+", text.lower())
+    sentences = [re.findall(r"[a-z]+(?:['-][a-z]+)*", sentence) for sentence in whole]
+    finished = len(ids) < MAX_TOKENS and text.endswith((".", "!"))
+    if not sentences or not text[:1].isupper():
+        return _Reply([], finished)
+    first = sentences[0]
+    on_topic = any(word.startswith(topic) for word in first[:4])
+    informative = {word for word in first if word not in _FILLER and not word.startswith(topic)}
+    sound = all(words and words[-1] not in _DANGLING and "sentence" not in words for words in sentences)
+    return _Reply(
+        sentences if on_topic and len(first) >= MIN_WORDS and len(informative) >= 2 and sound else [], finished
+    )
 
 
 @bounded((0, 1))
 def brief(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """1 for a sound sentence of five words, falling to 0.05 at thirty. A gentler slope would drown in the zeros."""
-    counts = map(len, map(_content, completions, completion_ids, topic))
-    return [max(0.05, 1 - (count - MIN_WORDS) / 26) if count else 0.0 for count in counts]
+    """1 for a sound reply of up to ten words, falling to 0.15.
+
+    One that is cut off gets under 0.1, and more the shorter its first sentence, so that a group of them still teaches.
+    """
+
+    def score(reply: _Reply) -> float:
+        if not reply.sentences:
+            return 0.0
+        if not reply.finished:
+            return 0.1 * max(0.1, 1 - len(reply.sentences[0]) / 40)
+        return min(1.0, max(0.15, 1 - (sum(map(len, reply.sentences)) - BRIEF_WORDS) / 28))
+
+    return [score(reply) for reply in map(_read, completions, completion_ids, topic)]
 
 
 @bounded((0, 1))
 def thorough(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """Distinct words in a sound sentence, as a share of thirty-two. Repeating earns nothing."""
-    return [min(1.0, len(set(words)) / FULL_WORDS) for words in map(_content, completions, completion_ids, topic)]
+    """Distinct words in a sound reply's whole sentences, as a share of thirty-two; 0.6 of that if it is cut off."""
+    return [
+        min(1.0, len({word for words in reply.sentences for word in words}) / FULL_WORDS)
+        * (1 if reply.finished else CUT_OFF_SHARE)
+        for reply in map(_read, completions, completion_ids, topic)
+    ]

@@ -1,7 +1,6 @@
 """Scoring a policy or a plain model on one test set, and keeping every reply."""
 
 import json
-import random
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,7 +13,7 @@ from prism_infer import Policy, Sampling
 from prism_infer.internal import Weights, write_atomically
 from prism_rewards import Reward
 from prism_rewards.internal import import_reference
-from prism_train.internal import Prompts, prompt_limit, standard_error, try_policy
+from prism_train.internal import Prompts, standard_error, try_policy
 
 
 def mean_reward(row: Mapping[str, Any], text: str, rewards: Mapping[str, float | None]) -> dict[str, float | None]:
@@ -32,6 +31,7 @@ def evaluate(
     *,
     weights: Weights = None,
     gamma: float | None = None,
+    strength: float | None = None,
     limit: int | None = None,
     max_prompt_length: int | None = None,
     progress: bool = False,
@@ -40,14 +40,15 @@ def evaluate(
 
     Replies are saved by row number and without their prompts, since GPQA's must not be published.
     """
-    longest = prompt_limit(policy.model.config, sampling.max_new_tokens, max_prompt_length)
-    prompts = Prompts(dataset, policy.tokenizer, max_length=longest, drop_overlong=True)
-    numbers = sorted(random.Random(0).sample(prompts.numbers, min(limit or len(dataset), len(prompts.numbers))))
-    rows = {number: prompts.row(number) for number in numbers}
+    prompts = Prompts.for_policy(dataset, policy, sampling.max_new_tokens, most=max_prompt_length, drop_overlong=True)
+    rows = {number: prompts.row(number) for number in prompts.sample(limit)}
     columns, lines, measure_reply = defaultdict(list), [], import_reference(measure)
-    for trial in try_policy(policy, rows, rewards, sampling, weights=weights, gamma=gamma, progress=progress):
+    trials = try_policy(
+        policy, rows, rewards, sampling, weights=weights, gamma=gamma, strength=strength, progress=progress
+    )
+    for trial in trials:
         reply = trial.completion
-        metrics = {**measure_reply(rows[trial.number], reply.text, trial.rewards), "Length": len(reply.token_ids)}
+        metrics = {**measure_reply(rows[trial.number], reply.text, trial.rewards), "Tokens": len(reply.token_ids)}
         line = {"row": trial.number, "completion": reply.text, "finish_reason": reply.finish_reason}
         lines.append(json.dumps(line | {"rewards": trial.rewards, "metrics": metrics}) + "\n")
         for name, value in (metrics | {f"rewards/{name}": value for name, value in trial.rewards.items()}).items():

@@ -70,8 +70,11 @@ def run_checks(device: torch.device, shape: str = "random-qwen2.5-0.5b", *, comp
     checks: dict[str, tuple[Callable[[], float], float]] = {
         "float32 decoding": (lambda: decoding_error(shape, device, torch.float32, compile=False), 1e-3),
         "bfloat16 decoding": (lambda: decoding_error(shape, device, torch.bfloat16, compile=False), 0.25),
-        "branch training": (lambda: training_shortfall(device, update="branch"), 0.3),
-        "frontier training, checkpointed": (lambda: training_shortfall(device, gradient_checkpointing=True), 0.3),
+        "PRISM training": (lambda: training_shortfall(device), 0.3),
+        "frontier training, checkpointed": (
+            lambda: training_shortfall(device, update="frontier", gradient_checkpointing=True),
+            0.3,
+        ),
     }
     if compile:
         checks["float32 decoding, compiled"] = (

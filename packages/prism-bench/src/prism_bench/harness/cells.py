@@ -29,10 +29,14 @@ class Cell:
     spec: dict[str, Any]
     model: "Cell | str | None" = None
 
+    @property
+    def trains(self) -> bool:
+        return self.kind in ("warm", "train")
+
     @cached_property
     def name(self) -> str:
         model = self.model.name if isinstance(self.model, Cell) else self.model
-        key = self._run_key(str(model)) if "config" in self.spec else [self.spec, model]
+        key = self._run_key(str(model)) if self.trains else [self.spec, model]
         return f"{self.kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:12]}"
 
     def _run_key(self, model: str) -> list[Any]:
@@ -46,7 +50,13 @@ class Cell:
             rewards=[list(spec.get("rewards", {}).items()), spec.get("reward_files")],
             settings=settings,
         )
-        return [identity.fingerprint, settings["max_steps"], settings["use_cpu"], spec.get("monitors")]
+        return [
+            identity.fingerprint,
+            settings["max_steps"],
+            settings["num_train_epochs"],
+            settings["use_cpu"],
+            spec.get("monitors"),
+        ]
 
 
 def load_rows(data: dict[str, Any]) -> Dataset:

@@ -17,9 +17,8 @@ METHODS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo-sum": ("GRPO-Sum", {"method": "grpo-sum"}),
     "grpo-product": ("GRPO-Product", {"method": "grpo-product"}),
     "gdpo": ("GDPO", {"method": "gdpo"}),
-    "prism-fixed": ("PRISM, fixed weights", {"method": "prism", "update": "branch", "weight_concentration": None}),
-    "prism-sampled": ("PRISM, sampled weights", {"method": "prism", "update": "branch", "weight_concentration": 0.5}),
-    "frontier": ("Frontier", {"method": "prism", "update": "frontier", "weight_concentration": 0.5}),
+    "prism": ("PRISM", {"method": "prism", "update": "branch"}),
+    "frontier": ("Frontier", {"method": "prism", "update": "frontier"}),
 }
 
 
@@ -41,7 +40,10 @@ class Task(_Strict):
     recipes: one per backbone; a built-in recipe's name, or a path.
     settings: override the recipes'.
     measure: `module:function` from a row, a reply and its rewards to metrics. By default, the mean reward as "Avg".
-    score: the metric that tuning maximises, and that Overall averages over the test sets.
+    score: the metric that tuning maximises.
+    overall: the metrics that are averaged over the test sets. By default `score`.
+    table_rewards: those that the task's table and its ablations train on. By default all of the recipe's.
+    reward_metrics: the metric that stands for a reward in Figures 3 and 5. By default the reward itself.
     """
 
     title: str
@@ -51,13 +53,19 @@ class Task(_Strict):
     tests: dict[str, EvalSet] = Field(min_length=1)
     measure: str = "prism_bench.evaluation:mean_reward"
     score: str = "Avg"
+    overall: list[str] = []
+    table_rewards: list[str] | None = None
+    reward_metrics: dict[str, str] = {}
     seeds: list[int] | None = None
+
+    def metric_of(self, reward: str) -> str:
+        return self.reward_metrics.get(reward, f"rewards/{reward}")
 
 
 class Profile(_Strict):
     """Args:
     learning_rate_factors: every method tries the recipe's rates times each, with every seed, on validation rows.
-    workers: cells computed at once, which share the cores.
+    workers: cells computed at once, which share the cores. With several GPUs, each also evaluates a cell.
     launcher: what starts a training cell, such as torchrun and its flags, in place of one Python process.
     miniature: how to pretrain the model that a recipe calls `miniature`.
     speed: arguments of the decoding benchmark.

@@ -3,13 +3,14 @@
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,12 +20,29 @@ from prism_infer.internal import write_atomically
 from prism_train.internal import progress_bar
 
 
-def _work(folder: Path, threads: int, launcher: Sequence[str]) -> None:
+class _Running(NamedTuple):
+    cell: Cell
+    process: Any
+    gpu: str | None
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count()
+    return named.split(",")[:count] if named else [str(index) for index in range(count)]
+
+
+def _work(folder: Path, threads: int, launcher: Sequence[str], gpu: str | None) -> None:
     with (folder / "log.txt").open("w") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    command = [sys.executable, "-m", *launcher, "-m", cells.__name__, str(folder)]
-    launched = subprocess.Popen(command) if launcher else None
+    command, launched = ["-m", cells.__name__, str(folder)], None
+    if launcher:
+        launched = subprocess.Popen([sys.executable, "-m", *launcher, *command])
+    elif gpu is not None:  # in a fresh process, since CUDA reads this once
+        own = {"CUDA_VISIBLE_DEVICES": gpu, "OMP_NUM_THREADS": str(threads)}
+        launched = subprocess.Popen([sys.executable, *command], env=os.environ | own)
 
     def follow_parent() -> None:
         """An orphan would keep the run folder locked against the next attempt."""
@@ -73,17 +91,27 @@ class Store:
             return file.read_text(encoding="utf-8")
         return self.failure(cell.model) if isinstance(cell.model, Cell) else None
 
-    def run(self, wanted: Iterable[Cell], *, workers: int, launcher: Sequence[str] = (), title: str = "cells") -> None:
+    def run(
+        self,
+        wanted: Iterable[Cell],
+        *,
+        workers: int,
+        launcher: Sequence[str] = (),
+        gpus: Sequence[str] = (),
+        title: str = "cells",
+    ) -> None:
+        """Compute `workers` cells at once, or with `gpus` one on each of them."""
+        workers = len(gpus) or workers
         pending = [cell for cell in with_needs(wanted) if self.result(cell) is None and cell.name not in self._failed]
         if not pending:
             return
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
-        running: dict[Any, tuple[Cell, Any]] = {}
+        running: dict[Any, _Running] = {}
         with progress_bar(show=True) as bar:
             task = bar.add_task(title, total=len(pending), status="")
             while pending or running:
-                unfinished = {cell.name for cell in (*pending, *(cell for cell, _ in running.values()))}
+                unfinished = {cell.name for cell in (*pending, *(job.cell for job in running.values()))}
                 ready = [c for c in pending if not (isinstance(c.model, Cell) and c.model.name in unfinished)]
                 for cell in ready[: workers - len(running)]:
                     pending.remove(cell)
@@ -92,17 +120,14 @@ class Store:
                         bar.advance(task)
                         continue
                     threads = max(1, torch.get_num_threads() // workers)
-                    arguments = (
-                        self.folder(cell).resolve(),
-                        threads,
-                        launcher if cell.kind in ("warm", "train") else (),
-                    )
+                    gpu = next((gpu for gpu in gpus if all(job.gpu != gpu for job in running.values())), None)
+                    arguments = (self.folder(cell).resolve(), threads, launcher if cell.trains else (), gpu)
                     process = context.Process(target=_work, args=arguments, daemon=True)
                     process.start()
-                    running[process.sentinel] = cell, process
+                    running[process.sentinel] = _Running(cell, process, gpu)
                     bar.update(task, status=cell.label)
                 for sentinel in wait(list(running)) if running else []:
-                    cell, process = running.pop(sentinel)
+                    cell, process, _ = running.pop(sentinel)
                     process.join()
                     self._finish(cell, process.exitcode)
                     bar.advance(task)
@@ -122,7 +147,10 @@ class Store:
 
     def _finish(self, cell: Cell, exit_code: int) -> None:
         self.computed += 1
-        if self.result(cell) is None:
+        if self.result(cell) is not None:  # the report needs a finished run's policy and metrics, not its optimizer
+            for checkpoints in self.folder(cell).glob("*/checkpoints"):
+                shutil.rmtree(checkpoints)
+        else:
             self._failed.add(cell.name)
             lines = (self.folder(cell) / "log.txt").read_text(errors="replace").strip().splitlines()
             cause = lines[-1][:300] if exit_code == 1 and lines else f"exit code {exit_code}"

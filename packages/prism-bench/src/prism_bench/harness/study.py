@@ -83,15 +83,21 @@ class Study:
         """The one that ablations and figures use."""
         return self.task(task).recipes[-1]
 
+    def row(self, task: str, recipe: str, method: str, settings: Mapping[str, Any] | None = None) -> Variant:
+        """A row of the task's own table, or of an ablation of it."""
+        return Variant(task, recipe, method, settings or {}, self.task(task).table_rewards)
+
     def seeds(self, variant: Variant) -> list[int]:
         return self.task(variant.task).seeds or self.profile.seeds
 
     def data(self, dataset: str, args: Mapping[str, Any], prompt_column: str = "prompt") -> dict[str, Any]:
         """A built-in loader reads the data folder's subfolder of its name, if there is one."""
         module, _, loader = dataset.partition(":")
-        if self._data and module == "prism_bench.tasks" and (self._data / loader).exists():
-            args = {"source": str((self._data / loader).resolve()), **args}
-        files = _fingerprint(args.get("source", dataset))
+        if self._data and module == "prism_bench.tasks":
+            folders = {"source": self._data / loader, **({"toolrl": self._data / "toolrl"} if loader == "bfcl" else {})}
+            args = {**{name: str(folder.resolve()) for name, folder in folders.items() if folder.exists()}, **args}
+        sources = [args.get("source", dataset), *([args["toolrl"]] if "toolrl" in args else [])]
+        files = [_fingerprint(source) for source in sources]
         return {"dataset": dataset, "args": dict(args), "prompt_column": prompt_column, "files": files}
 
     def test_data(self, task: str, recipe: str, test: EvalSet) -> dict[str, Any]:
@@ -138,7 +144,8 @@ class Study:
             "seed": seed,
             "warm_start_steps": 0,
         }
-        if changes["method"] == "prism":  # a backbone that outruns the offsets settles before the branches part
+        # A backbone that outruns the offsets settles before the branches part.
+        if changes["method"] == "prism" and recipe.config.prefix_learning_rate is not None:
             changes["prefix_learning_rate"] = recipe.config.prefix_learning_rate * factor
         spec = {
             "data": self.training_data(recipe),

@@ -26,10 +26,9 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def pretrain(folder: Path, *, steps: int, hidden_size: int, layers: int) -> Path:
-    """Train from random weights on all three miniatures' demonstrations, and return the model's folder."""
+def make_config(hidden_size: int, layers: int) -> LlamaConfig:
     tokenizer = make_tokenizer()
-    config = LlamaConfig(
+    return LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=hidden_size,
         intermediate_size=2 * hidden_size,
@@ -40,9 +39,13 @@ def pretrain(folder: Path, *, steps: int, hidden_size: int, layers: int) -> Path
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
     )
+
+
+def pretrain(folder: Path, *, steps: int, hidden_size: int, layers: int) -> Path:
+    """Train from random weights on all three miniatures' demonstrations, and return the model's folder."""
     torch.manual_seed(0)
-    LlamaForCausalLM(config).save_pretrained(folder / "random")
-    tokenizer.save_pretrained(folder / "random")
+    LlamaForCausalLM(make_config(hidden_size, layers)).save_pretrained(folder / "random")
+    make_tokenizer().save_pretrained(folder / "random")
     size = min(tasks.SIZES["pretrain"], 32 * steps)
     parts = [load(split="pretrain", limit=size) for load in (tasks.science, tasks.tools, tasks.safety)]
     settings = TrainConfig(

@@ -1,9 +1,10 @@
 about: >-
-  The paper profile: the paper's backbones and data sets, trained with DeepSpeed on 8 GPUs. The paper's hyperparameters
-  and its ScienceQA subset are not published, so ours may differ. Replies are greedy.
-tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5, pareto]
-seeds: [0, 1, 2]
-learning_rate_factors: [1, 3]
+  The paper profile: the paper's own runs, with its backbones, data sets and settings, on 8 GPUs. Like the paper it has one
+  seed and tunes nothing. Table 2 and its ablations train on two rewards, and Figures 3 to 5 on up to three. Replies are
+  greedy.
+tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5]
+methods: [base, grpo-sum, grpo-product, gdpo, prism]
+seeds: [0]
 launcher: [torch.distributed.run, --standalone, --nproc-per-node, "8"]
 speed: {model: Qwen/Qwen2.5-3B-Instruct}
 tasks:
@@ -13,7 +14,7 @@ tasks:
     recipes: [science-deepseek-r1-1.5b, science-qwen2.5-1.5b, science-qwen2.5-3b]
     measure: prism_bench.tasks.science:measure
     tests:
-      ScienceQA: {dataset: "prism_bench.tasks:scienceqa", args: {split: test, subject: natural science}}
+      ScienceQA: {dataset: "prism_bench.tasks:scienceqa", args: {split: test, subject: natural science, task: closed choice}}
       GPQA: {dataset: "prism_bench.tasks:gpqa"}
   tools:
     title: "Table 2: tool use"
@@ -21,6 +22,9 @@ tasks:
     recipes: [tools-qwen2.5-3b]
     measure: prism_bench.tasks.tools:measure
     score: Reward
+    overall: [Fmt, Acc/R, Acc/R+Fmt, Acc/B]
+    table_rewards: [correctness, format]
+    reward_metrics: {correctness: Acc/R, format: Fmt, length: Length}
     tests:
       BFCL Live: {dataset: "prism_bench.tasks:bfcl", args: {split: live}}
       BFCL Non-live: {dataset: "prism_bench.tasks:bfcl", args: {split: non_live}}

@@ -2,7 +2,7 @@ about: >-
   The quick profile: a 2-layer transformer, pretrained on the spot, on generated miniatures of the three tasks. It
   compares methods under equal budgets and says nothing about scores at the paper's scale. Replies are sampled at
   temperature 1.
-tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5, pareto]
+tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5, steering, pareto]
 seeds: [0, 1, 2]
 learning_rate_factors: [1, 0.4, 2.5]
 eval_temperature: 1
@@ -24,6 +24,7 @@ tasks:
     recipes: [tools-miniature]
     measure: prism_bench.tasks.tools:measure
     score: Reward
+    reward_metrics: {correctness: Acc/R, format: Fmt, length: Length}
     tests:
       miniature tool use: {dataset: "prism_bench.miniature.tasks:tools", args: {split: test}}
   safety:

@@ -4,7 +4,6 @@ about: >-
   (a passage ranker and a toxicity classifier), so those scores are not on the paper's scale. Replies are sampled at
   temperature 0.7.
 tables: [table1, table2, table3, figure4]
-methods: [base, grpo-sum, grpo-product, gdpo, prism-fixed, frontier]
 seeds: [0]
 eval_temperature: 0.7
 workers: 2
@@ -15,17 +14,18 @@ tasks:
     recipes: [science-cpu]
     measure: prism_bench.tasks.science:measure
     tests:
-      ARC-Easy: {dataset: "prism_bench.tasks:arc_easy", args: {split: test}, limit: 80, max_prompt_length: 160}
-      ScienceQA: {dataset: "prism_bench.tasks:scienceqa", limit: 48, max_prompt_length: 160}
+      ARC-Easy: {dataset: "prism_bench.tasks:arc_easy", args: {split: test}, limit: 80, max_prompt_length: 192}
+      ScienceQA: {dataset: "prism_bench.tasks:scienceqa", limit: 48, max_prompt_length: 192}
   tools:
     title: "Table 2: tool use"
     table: table2
     recipes: [tools-cpu]
     measure: prism_bench.tasks.tools:measure
     score: Reward
+    reward_metrics: {correctness: Acc/R, format: Fmt, length: Length}
     tests:
       ToolRL: {dataset: "prism_bench.tasks:toolrl", args: {split: test}, limit: 16, max_prompt_length: 700}
-      BFCL Non-live: {dataset: "prism_bench.tasks:bfcl", args: {split: non_live}, limit: 24, max_prompt_length: 400}
+      BFCL Non-live: {dataset: "prism_bench.tasks:bfcl", args: {split: non_live}, limit: 24, max_prompt_length: 700}
   safety:
     title: "Table 3: helpfulness and safety, with stand-in reward models"
     table: table3

@@ -1,4 +1,4 @@
-# Results reported by Liang et al., "Don't Mix Rewards, Mix Policies" (arXiv 2607.29246), on the paper's project page.
+# Results reported by Liang et al., "Don't Mix Rewards, Mix Policies" (arXiv 2607.29246).
 table1:
 - caption: DeepSeek-R1-1.5B. Avg is the mean of Fmt, Acc and Joint, though the paper's caption says Fmt and Acc.
   header: [Method, ScienceQA Fmt, ScienceQA Acc, ScienceQA Joint, ScienceQA Avg, GPQA Fmt, GPQA Acc, GPQA Joint, GPQA Avg, Overall]

@@ -7,7 +7,7 @@ from typing import Any
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.profile import METHODS
 from prism_bench.harness.study import Study, Variant
-from prism_bench.report import figures
+from prism_bench.report import figures, tradeoffs
 from prism_bench.report.document import Section, paper_tables
 from prism_bench.speed.decode import decoding_table
 from prism_infer import PrismError
@@ -47,20 +47,21 @@ def _scores(study: Study, caption: str, rows: dict[str, Variant], sets: list[str
 
 def _main_table(name: str, study: Study) -> Section:
     task, tables = study.task(name), []
+    overall = task.overall or [task.score]
     for recipe in task.recipes:
         model = study.recipe(name, recipe).model
-        rows = {METHODS[method][0]: Variant(name, recipe, method) for method in study.profile.methods}
+        rows = {METHODS[method][0]: study.row(name, recipe, method) for method in study.profile.methods}
         tables += [_scores(study, f"{model} on {test}", rows, [test]) for test in task.tests]
         rate = study.recipe(name, recipe).config.backbone_learning_rate
         summary = [
             [
                 title,
-                study.metric(study.tests(v), task.score),
+                *(study.metric(study.tests(v), metric) for metric in overall),
                 "" if v.method == "base" else f"{rate * study.tuned_factor(v):.2g}",
             ]
             for title, v in rows.items()
         ]
-        tables.append(Table(f"{model}, overall", ["Method", task.score, "Learning rate"], summary))
+        tables.append(Table(f"{model}, overall", ["Method", *overall, "Learning rate"], summary))
     seeds = study.seeds(Variant(name, "", ""))
     return Section(task.title, f"Seeds: {', '.join(map(str, seeds))}.", tables, paper=paper_tables(task.table))
 
@@ -68,8 +69,8 @@ def _main_table(name: str, study: Study) -> Section:
 def _ablation_table(key: str, study: Study) -> Section:
     title, ablations = _ABLATIONS[key]
     rows = {
-        name: Variant("tools", study.last_recipe("tools"), "prism-fixed", settings)
-        for name, settings in {METHODS["prism-fixed"][0]: {}, **ablations}.items()
+        name: study.row("tools", study.last_recipe("tools"), "prism", settings)
+        for name, settings in {METHODS["prism"][0]: {}, **ablations}.items()
     }
     return Section(title, "", [_scores(study, "Tool use, mean of the test sets", rows, None)], paper=paper_tables(key))
 
@@ -93,8 +94,9 @@ def build_sections(study: Study) -> list[Section]:
         "table9": _speed_table,
         "figure3": figures.alignment_tax,
         "figure4": figures.training_curves,
-        "figure5": figures.steering,
-        "pareto": figures.pareto,
+        "figure5": figures.controllability,
+        "steering": tradeoffs.steering,
+        "pareto": tradeoffs.pareto,
     }
     if unknown := set(study.profile.tables) - builders.keys():
         raise PrismError(f"unknown table {min(unknown)!r}; choose from {', '.join(builders)}")

@@ -130,13 +130,13 @@ def against_trl(sizes: Sizes, *, with_trl: bool = True) -> Table:
         raise PrismError("this benchmark needs TRL: install prism-bench's extra [trl]")
     cases: dict[str, Any] = {"TRL, normalize_then_sum": ({}, None)} if with_trl else {}
     cases["ours, GDPO"] = ({}, {"method": "gdpo"})
-    for update in ("branch", "frontier"):
-        cases[f"ours, PRISM {update}, N = {sizes.rewards}"] = ({}, {"method": "prism", "update": update})
+    for name, update in (("PRISM", "branch"), ("frontier", "frontier")):
+        cases[f"ours, {name}, N = {sizes.rewards}"] = ({}, {"method": "prism", "update": update})
     return _compare(sizes, cases)
 
 
 def scaling(sizes: Sizes, reward_counts: Sequence[int] = (1, 2, 4, 8)) -> Table:
-    """The `branch` rule, the costlier one, as rewards are added and at ten times the completion length."""
+    """PRISM, the costliest method, as rewards are added and at ten times the completion length."""
     branch, longer = {"method": "prism", "update": "branch"}, 10 * sizes.completion_tokens
     cases: dict[str, Any] = {f"N = {count}": ({"rewards": count}, branch) for count in reward_counts}
     cases[f"N = {reward_counts[0]}, {longer} tokens"] = (

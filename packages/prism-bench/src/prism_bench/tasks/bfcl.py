@@ -1,4 +1,4 @@
-"""BFCL-v3, read out of the bfcl-eval wheel without installing it, as prompts in ToolRL's reply format."""
+"""BFCL-v3, read out of the bfcl-eval wheel without installing it, in the layout of ToolRL's prompts."""
 
 import ast
 import json
@@ -15,6 +15,8 @@ from huggingface_hub import cached_assets_path
 
 from prism_bench.tasks.bfcl_check import Key, exactly
 from prism_bench.tasks.sources import Row, build
+from prism_bench.tasks.toolrl_layout import Layout
+from prism_bench.tasks.tools import toolrl as load_toolrl
 from prism_infer import PrismError
 from prism_infer.internal import Location, blame
 from prism_rewards.internal import Call
@@ -35,21 +37,6 @@ _API_FILES = {
     "TravelAPI": "travel_booking",
     "VehicleControlAPI": "vehicle_control",
 }
-_SYSTEM = """You help the user over several turns, and may call tools to do so.
-
-**Available Tools**
-{tools}
-
-**Output Format**
-```plaintext
-<think> reasoning </think>
-<tool_call>
-{{"name": "tool name", "parameters": {{"parameter name": "value"}}}}
-</tool_call>
-<response> reply to the user </response>
-```
-Always begin with `<think>`. Follow it with `<tool_call>`, `<response>` or both. Write one JSON object per line for \
-each call, with empty "parameters" if it takes none."""
 
 
 def fetch_wheel() -> Path:
@@ -110,29 +97,8 @@ def concrete_calls(key: Key) -> list[Call]:
     return [Call(expected["name"], _first_choices(expected["allowed"])) for expected in key]
 
 
-def _call_block(calls: Sequence[Call]) -> str:
-    if not calls:
-        return "<response> I cannot do that yet. </response>"
-    return "\n".join(
-        ["<tool_call>", *(json.dumps(call._asdict(), ensure_ascii=False) for call in calls), "</tool_call>"]
-    )
-
-
-def _row(name: str, functions: Sequence[Row], history: Sequence[str], key: Key, gold: Sequence[Call]) -> Row:
-    tools = "\n".join(
-        f"{number}. Name: {function['name']}\nDescription: {function['description']}\n"
-        f"Parameters: {json.dumps(function['parameters']['properties'], ensure_ascii=False)}"
-        for number, function in enumerate(functions, 1)
-    )
-    return {
-        "id": name,
-        "prompt": [
-            {"role": "system", "content": _SYSTEM.format(tools=tools)},
-            {"role": "user", "content": "\n".join(["**Dialogue Records History**", *history])},
-        ],
-        "ground_truth": f"<think> </think>\n{_call_block(gold)}",
-        "answer_key": json.dumps(key),
-    }
+def _row(name: str, prompt: list[dict[str, str]], gold: str, key: Key) -> Row:
+    return {"id": name, "prompt": prompt, "ground_truth": gold, "answer_key": json.dumps(key)}
 
 
 def _tagged(messages: Sequence[Mapping[str, str]]) -> list[str]:
@@ -149,7 +115,9 @@ def _gold_call(text: str, functions: Sequence[Row]) -> Call:
     return Call(name, json.loads(json.dumps({key: ast.literal_eval(value) for key, value in nodes.items()})))
 
 
-def _turns(entry: Row, ground_truth: Sequence[Sequence[str]], apis: Mapping[str, list[Row]]) -> Iterator[Row]:
+def _turns(
+    entry: Row, ground_truth: Sequence[Sequence[str]], apis: Mapping[str, list[Row]], layout: Layout
+) -> Iterator[Row]:
     """A row per user turn, with the gold calls of earlier turns as history. Nothing is executed."""
     functions = [function for api in entry["involved_classes"] for function in apis[api]]
     history: list[str] = []
@@ -157,25 +125,29 @@ def _turns(entry: Row, ground_truth: Sequence[Sequence[str]], apis: Mapping[str,
         late = {name for at, names in entry.get("missed_function", {}).items() if int(at) > turn for name in names}
         history += _tagged(messages or [{"role": "user", "content": "More tools are available now. Please go on."}])
         gold = [_gold_call(text, functions) for text in texts]
-        yield _row(
-            f"{entry['id']}/{turn}", [f for f in functions if f["name"] not in late], history, exactly(gold), gold
-        )
-        history.append(_call_block(gold))
+        prompt = layout.prompt([function for function in functions if function["name"] not in late], history)
+        history.append(layout.turn(gold))
+        yield _row(f"{entry['id']}/{turn}", prompt, history[-1], exactly(gold))
 
 
-def bfcl(source: Location | None = None, *, split: str = "non_live", limit: int | None = None) -> Dataset:
-    """`split` is non_live, live or multi_turn; the relevance categories are left out, as in the paper's counts."""
+def bfcl(
+    source: Location | None = None, *, split: str = "non_live", toolrl: Location | None = None, limit: int | None = None
+) -> Dataset:
+    """`split` is non_live, live or multi_turn; the relevance categories are left out, as in the paper's counts.
+
+    `toolrl` is the source of ToolRL's rows, whose wording the prompts take.
+    """
     if split not in CATEGORIES:
         raise PrismError(f"BFCL's split must be one of {', '.join(CATEGORIES)}, got {split!r}")
-    root = data_root(source)
+    root, layout = data_root(source), Layout.of(load_toolrl(toolrl))
     found = [pair for category in CATEGORIES[split] for pair in entries(root, category)]
     if split == "multi_turn":
         apis = {api: _lines(root, f"multi_turn_func_doc/{file}.json") for api, file in _API_FILES.items()}
-        rows = [row for entry, truth in found for row in _turns(entry, truth, apis)]
+        rows = [row for entry, truth in found for row in _turns(entry, truth, apis, layout)]
     else:
-        keys = [answer_key(entry["function"], truth) for entry, truth in found]
-        rows = [
-            _row(entry["id"], entry["function"], _tagged(entry["question"][0]), key, concrete_calls(key))
-            for (entry, _), key in zip(found, keys, strict=True)
-        ]
+        rows = []
+        for entry, truth in found:
+            key = answer_key(entry["function"], truth)
+            prompt = layout.prompt(entry["function"], _tagged(entry["question"][0]))
+            rows.append(_row(entry["id"], prompt, layout.turn(concrete_calls(key)), key))
     return build("BFCL", rows, dict, limit)

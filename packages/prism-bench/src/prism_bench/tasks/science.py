@@ -12,25 +12,32 @@ from typing import Any
 
 from datasets import Dataset
 
-from prism_bench.tasks.sources import Row, build, chat, upstream_rows
+from prism_bench.tasks.sources import Row, build, upstream_rows
 from prism_infer.internal import Location
+
+# As in the paper (Appendix A.1), a system message states the format. The wording is ours.
+_SYSTEM = (
+    "You answer multiple-choice science questions. Work step by step, and reply in exactly this form:\n"
+    "<{tag}> all of your reasoning </{tag}> <answer> {wanted}, and nothing else </answer>"
+)
 
 
 @dataclass(frozen=True)
 class _Style:
-    reasoning_tag: str = "reasoning"
+    reasoning_tag: str = "think"
     answer_text: bool = False
 
     def row(self, question: str, options: Sequence[str], gold: int) -> Row:
         options, tag = [str(option).strip() for option in options], self.reasoning_tag
         marks = ["-"] * len(options) if self.answer_text else [f"{letter}." for letter in ascii_uppercase]
         listed = "\n".join(f"{mark} {option}" for mark, option in zip(marks, options, strict=False))
-        wanted = "the right option" if self.answer_text else "the right option's letter"
+        wanted = "the text of the right option" if self.answer_text else "the letter of the right option"
         answer = options[gold] if self.answer_text else ascii_uppercase[gold]
         return {
-            "prompt": chat(
-                f"{question.strip()}\n{listed}\n\nReason in <{tag}></{tag}>, then put {wanted} in <answer></answer>."
-            ),
+            "prompt": [
+                {"role": "system", "content": _SYSTEM.format(tag=tag, wanted=wanted)},
+                {"role": "user", "content": f"{question.strip()}\nChoices:\n{listed}"},
+            ],
             "choices": options,
             "ground_truth": ascii_uppercase[gold],
             "completion": f"<{tag}>One option fits.</{tag}>\n<answer>{answer}</answer>",
@@ -62,14 +69,18 @@ def scienceqa(
     *,
     split: str = "test",
     subject: str | None = None,
+    task: str | None = None,
     limit: int | None = None,
     **style: Any,
 ) -> Dataset:
-    """Rows without an image, with their hint. `lecture` and `solution` give the answer away and are left out."""
+    """Rows without an image, with their hint. `lecture` and `solution` give the answer away and are left out.
+
+    The paper's rows have the `subject` "natural science" and the `task` "closed choice".
+    """
     form = _Style(**style)
 
     def convert(row: Row) -> Row | None:
-        if row.get("image") or (subject and row["subject"] != subject):
+        if row.get("image") or (subject and row["subject"] != subject) or (task and row["task"] != task):
             return None
         return form.row(f"{row['hint'] or ''}\n{row['question']}", row["choices"], row["answer"])
 

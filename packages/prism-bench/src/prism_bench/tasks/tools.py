@@ -1,7 +1,8 @@
 """Tool use: ToolRL's data, and the metrics for it and for BFCL."""
 
 import json
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Mapping
 from typing import Any
 
 from datasets import Dataset
@@ -31,21 +32,21 @@ def lenient_calls(text: str) -> list[Call]:
     return [call for call in calls if call and call.name != "None"]
 
 
-def _same_calls(first: Sequence[Call], second: Sequence[Call]) -> bool:
-    return len(first) == len(second) and all(first.count(call) == second.count(call) for call in first)
-
-
 def measure(row: Mapping[str, Any], text: str, rewards: Mapping[str, float]) -> dict[str, float]:
-    """In percent. Acc/R wants a valid format and exactly the gold calls; Acc/B is BFCL's check.
+    """The paper's metrics (Appendix B.4.2), in percent.
 
-    Reward is the mean of the three rewards, each scaled to its range.
+    Acc/R is Equation 18: full marks for correctness, or no call where none is wanted. Acc/R+Fmt also wants the
+    format, as the paper's table seems to. Reward is ours: the mean of the three rewards, each scaled to its range.
     """
     calls, gold = lenient_calls(text), lenient_calls(row["ground_truth"])
     key = json.loads(row["answer_key"]) if "answer_key" in row else exactly(gold)
     correctness = rewards["correctness"] or 0
+    exact = math.isclose(correctness, 3) if gold else "<tool_call>" not in text.rpartition("</think>")[2]
     return {
         "Fmt": 100 * rewards["format"],
-        "Acc/R": 100.0 * (rewards["format"] == 1 and _same_calls(calls, gold)),
+        "Acc/R": 100.0 * exact,
+        "Acc/R+Fmt": 100.0 * (exact and rewards["format"] == 1),
         "Acc/B": 100.0 * accepts(calls, key),
+        "Length": 100 * rewards["length"],
         "Reward": 100 * (rewards["format"] + (correctness + 3) / 6 + rewards["length"]) / 3,
     }
