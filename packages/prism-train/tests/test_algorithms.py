@@ -166,6 +166,7 @@ def test_an_unknown_method_is_an_error(base_model, tmp_path, options, message):
         ({"advantages": lambda _, rewards, weights: rewards}, r"shape \[2, 4\] or \[2, 4, 1\], got \[2, 4, 2\]"),
         ({"advantages": lambda _, rewards, weights: None}, "got NoneType"),
         ({"advantages": lambda _, rewards, weights: rewards.sum(-1) * math.nan}, "NaN"),
+        ({"weights": lambda _, step: torch.ones(2)}, r"weights must return a tensor of shape \[2, 2\]"),
         ({"state_dict": lambda self: {"baseline": np.float32(self.baseline)}}, "may hold only tensors"),
     ],
 )

@@ -5,7 +5,7 @@ from .display.estimates import Estimate as Estimate, standard_error as standard_
 from .display.plots import COLOURS as COLOURS, panels as panels
 from .display.progress import progress_bar as progress_bar
 from .display.tables import Table as Table, markdown_text as markdown_text
-from .jobs.evaluate import load_any as load_any
+from .jobs.any_model import load_any as load_any
 from .jobs.warm_start import WarmStart as WarmStart, warm_start_config as warm_start_config
 from .rollout.trial import try_policy as try_policy
 from .run.folder import RunFolder as RunFolder

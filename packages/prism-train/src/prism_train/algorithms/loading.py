@@ -38,6 +38,17 @@ def parameters_of(algorithm: Algorithm) -> dict[str, Any]:
     return {name: value for name in names if isinstance(value := getattr(algorithm, name, object()), plain)}
 
 
+def checked_coefficients(algorithm: Algorithm, weights: Tensor) -> Tensor:
+    """The mixture that samples each prompt, as the engine takes it. -> [B,K]."""
+    name, prompts = type(algorithm).__name__, algorithm.config.prompts_per_step
+    if isinstance(weights, Tensor) and weights.ndim == 2:
+        coefficients = algorithm.coefficients(weights)
+        if coefficients.shape == (prompts, len(algorithm.branches)) and (coefficients.sum(1) - 1).abs().max() < 1e-4:
+            return coefficients
+    shape = [prompts, len(algorithm.reward_names)]
+    raise PrismError(f"{name}.weights must return a tensor of shape {shape}; with branches, each row sums to 1")
+
+
 def checked_advantages(algorithm: Algorithm, rewards: Tensor, weights: Tensor) -> Tensor:
     """The algorithm's advantages as the learner takes them. -> [B,G,K] or [B,G,1]."""
     advantages, name = algorithm.advantages(rewards.clone(), weights), type(algorithm).__name__

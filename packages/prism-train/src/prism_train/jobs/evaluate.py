@@ -2,27 +2,23 @@
 
 import dataclasses
 import json
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from datasets import Dataset
-from transformers.utils import cached_file
 
-from prism_infer import Policy, PrismError, Sampling
-from prism_infer.internal import CONFIG, Location, Weights, blame, locate, read_config, write_atomically
+from prism_infer import PrismError
+from prism_infer.internal import Location, Weights, locate, read_config, write_atomically
 from prism_rewards import RewardSpec, load_reward
 from prism_train.data.prompts import Prompts
 from prism_train.display.estimates import Estimate
+from prism_train.jobs.any_model import is_policy, load_any
 from prism_train.rollout.trial import Trial, try_policy
-from prism_train.run.saved import EVAL_PROMPTS, SavedRun
-
-logger = logging.getLogger("prism")
-
-_T = TypeVar("_T")
+from prism_train.run.saved import SavedRun
+from prism_train.run.side_by_side import shared_prompts, shared_rewards, shared_sampling, warn_of_overlap
 
 
 @dataclass(frozen=True)
@@ -78,9 +74,9 @@ def evaluate(
         sources, [weights] if isinstance(weights, str | Mapping | None) else weights, gamma, strength
     )
     runs = {source: SavedRun(source) for source in sources}
-    table = _held_out_prompts(runs) if dataset is None else dataset
-    specs = _rewards(runs) if rewards is None else rewards
-    sampling = _sampling(runs, temperature, max_new_tokens, seed)
+    table = shared_prompts(runs) if dataset is None else dataset
+    specs = shared_rewards(runs) if rewards is None else rewards
+    sampling = shared_sampling(runs, temperature, max_new_tokens, seed)
     scorers = {name: load_reward(spec) for name, spec in specs.items()}
 
     results: list[Evaluation] = []
@@ -88,7 +84,7 @@ def evaluate(
         policy = load_any(source, **load_options)
         prompts = Prompts.for_policy(table, policy, sampling.max_new_tokens)
         rows = [(number, prompts.row(number)) for number in prompts.sample(limit) for _ in range(samples)]
-        _warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
+        warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
         for steering in tried:
             trials = try_policy(policy, rows, scorers, sampling, progress=progress, **steering)
             results.append(
@@ -98,18 +94,6 @@ def evaluate(
                 _write(Path(out), results)
         del policy  # before the next one loads
     return results
-
-
-def is_policy(source: Location) -> bool:
-    """Whether a folder or a hub id is a run or a policy, and not a plain model."""
-    if (folder := Path(source).expanduser()).is_dir():
-        return (folder / "run.json").exists() or (folder / CONFIG).exists()
-    with blame(f"cannot load {str(source)!r} (a folder or a hub id)"):
-        return bool(cached_file(source, CONFIG, _raise_exceptions_for_missing_entries=False))
-
-
-def load_any(source: Location, **options: Any) -> Policy:
-    return Policy.from_pretrained(source, **options) if is_policy(source) else Policy.from_base(source, **options)
 
 
 def _weightings(
@@ -133,48 +117,6 @@ def _weightings(
             except PrismError as error:
                 raise PrismError(f"{source}: {error}") from None
     return tried
-
-
-def _agreed(values: Mapping[str, _T], what: str, flags: str) -> _T:
-    """The value that all runs share. Numbers side by side must mean the same."""
-    (first, value), *others = values.items()
-    if differing := [source for source, other in others if other != value]:
-        raise PrismError(f"{first} and {differing[0]} differ in {what}; choose for all with {flags}")
-    return value
-
-
-def _held_out_prompts(runs: Mapping[str, SavedRun]) -> Dataset:
-    tables = {source: table for source, run in runs.items() if (table := run.prompts(EVAL_PROMPTS)) is not None}
-    if not tables:
-        raise PrismError("there are no held-out prompts; give --dataset, or train with an eval_dataset")
-    _agreed({source: table.to_list() for source, table in tables.items()}, "their held-out prompts", "--dataset")
-    return next(iter(tables.values()))
-
-
-def _rewards(runs: Mapping[str, SavedRun]) -> dict[str, RewardSpec]:
-    """Every reward that any of the runs trained on."""
-    by_name: dict[str, dict[str, RewardSpec]] = {}
-    for source, run in runs.items():
-        for name, reference in run.rewards().items():
-            by_name.setdefault(name, {})[source] = reference
-    if not by_name:
-        raise PrismError("no run folder names the rewards; give each as --reward name=file.py:function")
-    return {name: _agreed(references, f"the reward {name!r}", "--reward") for name, references in by_name.items()}
-
-
-def _sampling(
-    runs: Mapping[str, SavedRun], temperature: float | None, max_new_tokens: int | None, seed: int
-) -> Sampling:
-    settings = {source: run.sampling(temperature, max_new_tokens, seed) for source, run in runs.items()}
-    trained = {source: sampling for source, sampling in settings.items() if runs[source].found}
-    return _agreed(trained or settings, "temperature or length", "--temperature and --max-new-tokens")
-
-
-def _warn_of_overlap(source: str, run: SavedRun, prompts: Sequence[Any]) -> None:
-    if (trained := run.prompts()) is not None:
-        known = set(map(repr, trained["prompt"]))
-        if seen := sum(repr(prompt) in known for prompt in prompts):
-            logger.warning("%s trained on %d of these %d prompts", source, seen, len(prompts))
 
 
 def summarise(source: str, weights: Weights, trials: list[Trial], first: list[Trial], samples: int) -> Evaluation:

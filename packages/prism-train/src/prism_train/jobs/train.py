@@ -13,7 +13,14 @@ from prism_infer.internal import Location
 from prism_rewards import Reward, RewardSpec, load_reward
 from prism_rewards.internal import reference_to
 from prism_train.algorithms.algorithm import Algorithm, BranchedAlgorithm
-from prism_train.algorithms.loading import checked_advantages, copy_state, load_algorithm, name_of, parameters_of
+from prism_train.algorithms.loading import (
+    checked_advantages,
+    checked_coefficients,
+    copy_state,
+    load_algorithm,
+    name_of,
+    parameters_of,
+)
 from prism_train.jobs.warm_start import WarmStart, warm_start_config
 from prism_train.learner.frozen import Frozen
 from prism_train.learner.learner import Learner
@@ -103,8 +110,9 @@ class Trainer(Loop):
         config, algorithm = self.config, self.algorithm
         numbers = self.prompts.for_step(step, config.prompts_per_step, config.seed)
         weights = algorithm.weights(step)
+        coefficients = checked_coefficients(algorithm, weights)
         with self.timed("sample"), learner.policy() as policy:
-            samples = self.sampler.groups(policy, self.prompts, numbers, step, algorithm.coefficients(weights))
+            samples = self.sampler.groups(policy, self.prompts, numbers, step, coefficients)
         with self.timed("score"):
             scored = self._score(samples, self.rewards | self.monitors, step)
         advantages = checked_advantages(algorithm, scored.values(list(self.rewards)), weights)
