@@ -16,16 +16,19 @@ REWARDS = {"brief": brief, "thorough": thorough}
 THOROUGH_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 TESTS = {"test": "trained forms", "new forms": "held-out forms"}  # both on held-out topics
 SETTINGS: dict[str, Any] = {
-    "max_steps": 40,
-    "prompts_per_step": 4,
-    "num_generations": 4,
+    "max_steps": 36,
+    "prompts_per_step": 2,
+    "num_generations": 8,
     "max_completion_length": MAX_TOKENS,
     "temperature": 0.8,
-    "prefix_learning_rate": 4e-2,
+    "epsilon": 0.9,  # a wide clip lets the branches part further from the mixture
+    "epsilon_high": 3.0,
+    "prefix_learning_rate": 2e-2,
     "learning_rate": 2.5e-4,
     "lora_rank": 8,
     "gradient_accumulation_steps": 2,
 }
+CALIBRATION: dict[str, Any] = {"max_strength": 4, "budget": 576}  # two replies to each validation prompt
 
 Results = dict[str, dict[str, dict[str, Any]]]  # by test, then by weighting
 
@@ -47,7 +50,7 @@ def run_demo(out: Path, model: str = DEFAULT_MODEL, **overrides: Any) -> None:
     print(f"Training {model} with {method} on the rewards `brief` and `thorough`.", flush=True)
     Trainer(model, REWARDS, demo_prompts(), config, demo_prompts("validation")).train()
     print("Measuring how far the weights can be stretched.", flush=True)
-    strength = calibrate(out, rewards=REWARDS, seed=config.seed).strength
+    strength = calibrate(out, rewards=REWARDS, seed=config.seed, **CALIBRATION).strength
     print(f"The policy's strength is {strength:g}.", flush=True)
 
     policy, base = Policy.from_pretrained(out), Policy.from_base(model)

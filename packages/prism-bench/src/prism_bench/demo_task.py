@@ -12,9 +12,9 @@ from prism_rewards.internal import Completion
 
 MAX_TOKENS = 56
 MIN_WORDS = 5
-BRIEF_WORDS = 10
-FULL_WORDS = 32
-CUT_OFF_SHARE = 0.6
+BRIEF_WORDS = 8
+FULL_WORDS = 36
+CUT_OFF_SHARE = 0.8  # much less, and both rewards pull to short replies; at 1, plain questions never learn to finish
 
 TOPICS = """
     violin river tiger bridge castle desert forest glacier harbor library lighthouse market museum piano rainbow
@@ -81,7 +81,7 @@ def _read(completion: Completion, ids: Sequence[int], topic: str) -> _Reply:
 def brief(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """1 for a sound reply of up to ten words, falling to 0.15.
+    """1 for a sound reply of up to eight words, falling to 0.15.
 
     One that is cut off gets under 0.1, and more the shorter its first sentence, so that a group of them still teaches.
     """
@@ -100,7 +100,7 @@ def brief(
 def thorough(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """Distinct words in a sound reply's whole sentences, as a share of thirty-two; 0.6 of that if it is cut off."""
+    """Distinct words in a sound reply's whole sentences, as a share of thirty-six, and less if it is cut off."""
     return [
         min(1.0, len({word for words in reply.sentences for word in words}) / FULL_WORDS)
         * (1 if reply.finished else CUT_OFF_SHARE)
