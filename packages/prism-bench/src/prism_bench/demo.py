@@ -16,13 +16,13 @@ REWARDS = {"brief": brief, "thorough": thorough}
 THOROUGH_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 TESTS = {"test": "trained forms", "new forms": "held-out forms"}  # both on held-out topics
 SETTINGS: dict[str, Any] = {
-    "max_steps": 30,
+    "max_steps": 36,
     "prompts_per_step": 2,
     "num_generations": 8,
     "max_completion_length": MAX_TOKENS,
     "temperature": 0.8,
-    "epsilon": 0.6,  # wider than usual, so that the branches part; at 0.9 the brief one can end in fragments
-    "epsilon_high": 2.0,
+    "epsilon": 0.9,  # a wide clip lets the branches part further from the mixture
+    "epsilon_high": 3.0,
     "prefix_learning_rate": 2e-2,
     "learning_rate": 2.5e-4,
     "lora_rank": 8,
