@@ -119,10 +119,8 @@ def _speed_decode(arguments: Sequence[str]) -> None:
     """Time decoding beside transformers."""
     parser = _speed_flags("decode", _speed_decode.__doc__, "batch_size", "new_tokens", "repeats")
     parser.add_argument("--device")
-    parser.add_argument("--compile", action="store_true", help="The default on a GPU.")
-    parser.add_argument("--no_compile", action="store_true")
+    parser.add_argument("--compile", action="store_true", help="Of our engine. It takes minutes to start.")
     flags = parser.read(arguments)
-    flags["compile"] = False if flags.pop("no_compile") else flags["compile"] or None
 
     from prism_bench import machine
     from prism_bench.speed import decode

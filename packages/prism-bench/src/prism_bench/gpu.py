@@ -77,8 +77,8 @@ def run_checks(device: torch.device, shape: str = "random-qwen2.5-0.5b", *, comp
         ),
     }
     if compile:
-        checks["float32 decoding, compiled"] = (
-            lambda: decoding_error(shape, device, torch.float32, compile=True),
+        checks["float32 decoding, compiled"] = (  # two layers take a minute to compile
+            lambda: decoding_error("random-tiny", device, torch.float32, compile=True),
             1e-3,
         )
     passed = []
@@ -95,7 +95,8 @@ def main(parts: Sequence[str]) -> bool:
     print(machine.describe(), flush=True)
     passed = "check" not in parts or run_checks(torch.device("cuda"))
     if "decode" in parts:
-        decoding_table(measure_decoding("random-qwen2.5-3b")).show()
+        for batch_size in (1, 64):
+            decoding_table(measure_decoding("random-qwen2.5-3b", batch_size=batch_size, new_tokens=64)).show()
     if "train" in parts:
         sizes = Sizes(model="random-qwen2.5-1.5b", completion_tokens=128)
         against_trl(sizes, with_trl=importlib.util.find_spec("trl") is not None).show()

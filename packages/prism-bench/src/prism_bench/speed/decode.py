@@ -56,13 +56,13 @@ def measure_decoding(
     repeats: int = 3,
     dtype: str = "auto",
     device: str | None = None,
-    compile: bool | None = None,
+    compile: bool = False,
 ) -> dict[str, Any]:
     """Median wall time of greedy decoding, prefill included. The decoders take turns, after one warm-up round.
 
     Args:
         model: a hub id, a folder, or a shape such as random-qwen2.5-3b.
-        compile: for our engine; by default on a GPU only.
+        compile: for our engine.
     """
     place = pick_device(device)
     backbone, tokenizer = model_to_time(model, pick_dtype(dtype, place), place)
@@ -70,7 +70,6 @@ def measure_decoding(
     if folds(stock):
         stock.set_attn_implementation("sdpa")
     ids = random_prompts(batch_size, prompt_tokens, backbone.config.vocab_size).to(place)
-    compile = place.type == "cuda" if compile is None else compile
     policies = {
         f"ours, N = {n}": Policy.from_model(
             backbone, tokenizer, [f"r{i}" for i in range(n)], prefix_length=PREFIX_LENGTH

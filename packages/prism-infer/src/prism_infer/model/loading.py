@@ -80,6 +80,8 @@ def load_model(
 
 def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
     """Freeze a model, turn dropout off and select its attention."""
+    # cuDNN plans anew for each shape, which is at every token, and its backward pass can give NaN under a mask.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = model.config
     if config.model_type in FOLDED_TYPES and not getattr(config, "sliding_window", None):
         model.set_attn_implementation(IMPLEMENTATION)
