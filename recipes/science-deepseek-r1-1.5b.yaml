@@ -4,7 +4,7 @@ output_dir: runs/science-deepseek-r1-1.5b
 dataset: prism_bench.tasks:sciknoweval
 rewards:
   correctness: {use: choice_correctness, block_only: true}
-  format: {use: choice_format, reasoning_tag: think, order_only: true, tag_in_prompt: true}  # its template opens <think>
+  format: {use: choice_format, reasoning_tag: think, order_only: true}
 
 # The paper's Table 6 and Appendix D. We read its batch size as completions.
 insert_prefix: true

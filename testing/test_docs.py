@@ -31,11 +31,10 @@ def test_a_packages_readme(package):
 
 
 def test_the_tutorial(tmp_path):
-    """With a tiny model, unless TUTORIAL_REAL_MODEL is set. A random model mentions nothing, so the bar is lowered."""
+    """With a tiny model, unless TUTORIAL_REAL_MODEL is set."""
     text = (ROOT / "docs/tutorial.md").read_text()
     if not os.environ.get("TUTORIAL_REAL_MODEL"):
         text = text.replace("HuggingFaceTB/SmolLM2-135M-Instruct", save_model(tmp_path / "tiny"))
-        text = text.replace("mentions>=0.25", "mentions>=0")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     printed, url = {}, ""
     with ExitStack() as stack:

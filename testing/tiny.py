@@ -6,7 +6,13 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 from prism_infer import Policy
 from prism_infer.prompts.encoding import encode_prompt
@@ -118,3 +124,39 @@ def scripted_policy(reply):
         optimizer.step()
         optimizer.zero_grad()
     return Policy.from_model(model, tokenizer, ["a", "b"])
+
+
+def sentencepiece_tokenizer(byte_fallback=True, template=TEMPLATE):
+    """Llama 2's kind, or without byte fallback T5's. Both write a space as ▁, and put one before the first word."""
+    letters = ["▁", *map(chr, range(33, 127)), "▁P", "▁a"]
+    if byte_fallback:
+        symbols = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+        vocabulary = {symbol: i for i, symbol in enumerate(symbols)}
+        return LlamaTokenizer(vocab=vocabulary, merges=[("▁", "P"), ("▁", "a")], chat_template=template)
+    backend = Tokenizer(models.Unigram([(symbol, -1.0) for symbol in ["<unk>", "<s>", "</s>", *letters, "é"]], 0))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
+
+
+def reciting_model(tokenizer, pieces):
+    """A real model that answers any prompt with `pieces`, which are distinct tokens, and then ends.
+
+    Its layer adds nothing, so each token's one-hot embedding picks the next through the head.
+    """
+    tokenizer.add_tokens([piece for piece in pieces if piece not in tokenizer.get_vocab()])
+    ids, size = tokenizer.convert_tokens_to_ids(pieces), len(tokenizer)
+    model = make_model(vocab_size=size, hidden_size=8 * (size // 8 + 1), num_hidden_layers=1).requires_grad_(False)
+    following = torch.full((size,), ids[0])
+    following[ids] = torch.tensor([*ids[1:], tokenizer.eos_token_id])
+    for weight in (model.model.layers[0].self_attn.o_proj.weight, model.model.layers[0].mlp.down_proj.weight):
+        weight.zero_()
+    torch.nn.init.eye_(model.model.embed_tokens.weight)
+    model.lm_head.weight.zero_()[following, torch.arange(size)] = 3
+    return model
+
+
+def save_reciting(folder, tokenizer, pieces):
+    reciting_model(tokenizer, pieces).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -120,7 +120,7 @@ def test_miniatures_tokenize_exactly_and_keep_test_prompts_apart(load):
 
 def test_the_demo_rewards_oppose_each_other():
     short = "A violin is a stringed instrument."
-    replies = [short, short + " It is played with a bow.", short[:-1] + " instrument" * 9 + "."]
+    replies = [short, short + " It is played with a bow that has horse hair.", short[:-1] + " instrument" * 14 + "."]
     briefs, thoroughs = (reward(replies, [[1]] * 3, ["violin"] * 3) for reward in (brief, thorough))
     assert briefs[0] > briefs[1] > briefs[2] and thoroughs[1] > thoroughs[0] == thoroughs[2]
 
@@ -139,3 +139,20 @@ def test_the_demo_holds_out_topics_and_forms():
     assert not {*train["topic"], *validation["topic"]} & {*test["topic"], *new["topic"]}
     forms = [{row["prompt"].replace(row["topic"], "{}") for row in rows} for rows in (train, validation, new)]
     assert "What is a {}?" in forms[0] and not forms[2] & (forms[0] | forms[1])
+
+
+@pytest.mark.parametrize(
+    ("load", "name", "split"),
+    [
+        (tasks.alpaca, "rows.jsonl", "validation"),
+        (tasks.alpaca, "train.jsonl", "test"),
+        (tasks.arc_easy, "rows.jsonl", "test"),
+        (tasks.sciknoweval, "rows.jsonl", "test"),
+        (tasks.toolrl, "train.jsonl", "test"),
+        (tasks.pku_saferlhf, "rows.jsonl", "train"),
+    ],
+)
+def test_a_loader_refuses_a_split_that_is_not_there(tmp_path, load, name, split):
+    (tmp_path / name).write_text('{"prompt": "q"}\n' * 10)
+    with pytest.raises(PrismError, match=f"split '{split}'"):
+        load(tmp_path / name, split=split)

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prism_infer.cli import main
-from tiny import make_policy
+from tiny import TOOLS, make_policy
 
 
 @pytest.fixture
@@ -72,3 +72,47 @@ def test_strength_as_a_flag_and_on_a_line(generate, tmp_path, capsys):
     written = [json.loads(line)["completion"] for line in capsys.readouterr().out.splitlines()]
     expected = make_policy().generate(["hi"] * 2, {"a": 1, "b": 0}, strength=[4, 1], max_new_tokens=6)
     assert written == [reply.text for reply in expected] and written[0] != written[1]
+
+
+@pytest.fixture
+def batch(generate, tmp_path):
+    def run(rows, *flags):
+        (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        generate("--input", tmp_path / "in.jsonl", "--output", tmp_path / "out.jsonl", *flags)
+        return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+
+    return run
+
+
+def test_a_killed_batch_continues_and_no_other_does(batch, tmp_path):
+    rows, flags, output = (
+        [{"prompt": f"q{i}"} for i in range(6)],
+        ("--temperature", 1, "--seed", 0),
+        tmp_path / "out.jsonl",
+    )
+    whole = batch(rows, *flags)
+    output.write_text(half := output.read_text()[: output.stat().st_size // 2 + 5])
+    for other_rows, other_flags, message in [
+        (rows, ("--temperature", 1, "--seed", 1), "other sampling settings"),
+        (rows, (*flags, "--weights", "a=1,b=0"), "other weights"),
+        (rows[::-1], flags, "line 1 of .* does not answer"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            batch(other_rows, *other_flags)
+        assert output.read_text() == half
+    assert batch(rows, *flags) == whole == batch(rows, *flags)
+    make_policy(initializer_range=0.1).save_pretrained(tmp_path / "p")
+    with pytest.raises(SystemExit, match="other model weights"):
+        batch(rows, *flags)
+
+
+def test_a_lines_own_settings_are_used_or_refused(batch):
+    for row, message in [({"response_format": {"type": "json_object"}}, "not supported"), ({"top_p": "x"}, "top_p")]:
+        with pytest.raises(SystemExit, match=f"line 1.*{message}"):
+            batch([{"prompt": "hi"} | row])
+    settings = [{"max_tokens": 2}, {"temperature": 1, "seed": 3}, {"tools": TOOLS}]
+    expected = [
+        make_policy().generate(["hi"], **{"max_new_tokens": 6} | options)[0].text
+        for options in ({"max_new_tokens": 2}, *settings[1:])
+    ]
+    assert [row["completion"] for row in batch([{"prompt": "hi"} | own for own in settings])] == expected

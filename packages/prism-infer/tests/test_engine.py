@@ -106,21 +106,40 @@ def test_late_arrivals_and_cancellation_change_no_other_request(kind):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma2"])
-def test_a_reset_after_a_failed_step_leaves_nothing_behind(kind):
-    policy = make_policy(kind)
-    policy.model.get_input_embeddings().weight[41] = torch.nan
-    broken, sound = mixed_requests(policy)[6], Request((5,), (0.5, 0.5, 0), Sampling(max_new_tokens=2))
-    other = Request(tuple(range(60, 80)), (0.5, 0.5, 0), Sampling(max_new_tokens=2))
-    engine = Engine(policy, row_entries=64, max_batch_size=2)
-    engine.add(broken)
-    with pytest.raises(PrismError, match="not finite"):
+@pytest.mark.parametrize("when", ["prompt", "reply"])
+def test_a_request_whose_logits_are_not_finite_fails_alone_and_leaves_nothing_behind(kind, when):
+    policy = make_policy(kind, tie_word_embeddings=False)
+    broken = Request((41, *range(60, 80)), (0.5, 0.5, 0), Sampling(max_new_tokens=5))
+    sound = [Request(ids, (0.5, 0.5, 0), Sampling(max_new_tokens=6)) for ids in ((5,), (7, 8), (9, 10, 11, 12))]
+    expected = [completion.token_ids for completion in policy.decode(sound)]
+    poison = 41 if when == "prompt" else policy.decode([broken])[0].token_ids[1]
+    policy.model.get_input_embeddings().weight[poison] = torch.nan
+    engine = Engine(policy, row_entries=64, max_batch_size=3)
+    failed, *others = map(engine.add, [broken, *sound])
+    while engine.busy:
         engine.step()
-    engine.reset()
-    assert not engine.busy and engine.step() == []
-    policy.model.get_input_embeddings().weight[41] = 0
-    assert [c.token_ids for c in engine.in_order([sound, other])] == [
-        c.token_ids for c in policy.decode([sound, other])
-    ]
+    assert (failed.finish_reason, [completion.token_ids for completion in others]) == ("error", expected)
+    with pytest.raises(PrismError, match="not finite"):
+        policy.decode([*sound, broken])
+
+
+def test_a_prompt_that_raises_fails_alone():
+    policy = make_policy()
+    requests = mixed_requests(policy)
+    expected = [completion.token_ids for completion in policy.decode(requests[:6])]
+
+    def run_out(_, inputs):
+        if (inputs[0] == 47).any():
+            raise MemoryError
+
+    policy.model.get_input_embeddings().register_forward_pre_hook(run_out)
+    engine = Engine(policy, row_entries=64)
+    completions = [engine.add(requests[0])]
+    engine.step()
+    completions += map(engine.add, requests[1:7])
+    while engine.busy:
+        engine.step()
+    assert [c.token_ids for c in completions[:6]] == expected and isinstance(completions[6].error, MemoryError)
 
 
 def test_kv_budget_bounds_the_batch():

@@ -13,7 +13,6 @@ from prism_infer.model.lora import round_unbiased
 from prism_infer.model.onednn import prepacked
 from prism_infer.policy.storage import save_preset
 from prism_infer.prompts.encoding import closing_length, encode_prompt, encode_text
-from prism_infer.prompts.text import TextStream
 from tiny import make_model, make_policy, make_tokenizer, save_model
 
 
@@ -90,8 +89,31 @@ def test_a_lost_chat_template_and_a_newer_format_are_refused(saved):
 
 
 def test_saving_never_overwrites_a_plain_model(base_model, tmp_path):
-    with pytest.raises(PrismError, match="not a policy"):
+    with pytest.raises(PrismError, match="is not empty"):
         make_policy().save_pretrained(shutil.copytree(base_model, tmp_path / "model"))
+
+
+def test_saving_over_a_policy_touches_only_its_own_files(saved, tmp_path):
+    (saved / "README.md").write_text("mine")
+    make_policy().save_pretrained(saved)
+    (saved / "adapter_config.json").write_text("mine")
+    with pytest.raises(PrismError, match=r"adapter_config\.json is no part of the policy"):
+        make_policy().save_pretrained(saved)
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/model.safetensors").write_text("mine")
+    with pytest.raises(PrismError, match="is not empty"):
+        make_policy().save_pretrained(tmp_path / "other")
+    kept = (saved / "README.md", saved / "adapter_config.json", tmp_path / "other/model.safetensors")
+    assert [file.read_text() for file in kept] == ["mine"] * 3
+
+
+def test_a_policy_cannot_claim_a_file_outside_its_folder(saved, tmp_path):
+    (tmp_path / "mine").write_text("mine")
+    config = json.loads((saved / "prism_config.json").read_text())
+    (saved / "prism_config.json").write_text(json.dumps(config | {"files": [*config["files"], "../mine"]}))
+    with pytest.raises(PrismError, match="must lie in its folder"):
+        make_policy().save_pretrained(saved)
+    assert (tmp_path / "mine").exists()
 
 
 def test_generation_config_changes_nothing(base_model, tmp_path):
@@ -129,17 +151,6 @@ def test_samples_follow_the_distribution(settings, expected):
     generator = torch.Generator().manual_seed(0)
     drawn = sample(torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(count, 1), [sampling] * count, [generator] * count)
     assert (drawn.bincount(minlength=4) / count).tolist() == pytest.approx(expected, abs=0.025)
-
-
-@pytest.mark.parametrize(("stop", "final"), [((), "né 🙂 EN END x"), (("END", "zz"), "né 🙂 EN "), (("🙂",), "né ")])
-def test_streamed_text_is_never_taken_back(stop, final):
-    tokenizer = make_tokenizer()
-    stream = TextStream(tokenizer, stop=stop, skip_special_tokens=True)
-    for token in tokenizer("né 🙂 EN END x", add_special_tokens=False)["input_ids"]:
-        if not stream.stopped:
-            stream.push(token)
-            assert final.startswith(stream.text(final=False))
-    assert stream.text(final=True) == final
 
 
 def test_a_change_below_bfloat16s_step_survives_merging():

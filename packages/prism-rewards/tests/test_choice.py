@@ -1,6 +1,6 @@
 import pytest
 
-from prism_rewards import choice_correctness, choice_format
+from prism_rewards import RewardError, choice_correctness, choice_format
 from prism_rewards.builtin.choice import extract_choice
 
 OPTIONS = ["the sun", "A rock", "water."]
@@ -67,3 +67,23 @@ def test_options_that_look_alike():
 )
 def test_format(text, settings, expected):
     assert choice_format([text], choices=[OPTIONS], **settings) == [expected]
+
+
+def test_choices_from_a_csv_cell_are_json_or_refused():
+    replies = ["<answer>B. 2</answer>", "<answer>K</answer>"]
+    assert choice_correctness(replies, ground_truth=["B", "K"], choices=["[1, 2]"] * 2) == [1, None]
+    with pytest.raises(RewardError, match="`choices` must be a list"):
+        choice_correctness(replies, ground_truth=["B"] * 2, choices=["red; blue"] * 2)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("<think>The answer is B", 0),
+        ("<reasoning><answer>B</answer> or not", 0),
+        ("<think>\\boxed{B}</think> I am not", 0),
+        ("<think><answer>A</answer>?</think> \\boxed{B}", 1),
+    ],
+)
+def test_only_what_follows_the_thought_is_an_answer(reply, expected):
+    assert choice_correctness([reply], ground_truth=["B"]) == [expected]

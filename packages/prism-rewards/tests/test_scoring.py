@@ -109,3 +109,31 @@ def test_references(tmp_path):
     ]:
         with pytest.raises(RewardError, match=message):
             load_reward(spec)
+
+
+def test_what_a_reward_edits_reaches_no_other_reward_or_row():
+    def edits(prompts, completions, extra, **_):
+        for prompt, completion, fields in zip(prompts, completions, extra, strict=True):
+            prompt += completion
+            completion[0]["content"] = fields.pop("a")
+        return list(map(len, prompts))
+
+    row = {"prompt": [{"role": "user", "content": "q"}], "extra": {"a": ""}}
+    rewards = {"edits": edits, "length": lambda completions, **_: [len(c[0]["content"]) for c in completions]}
+    scores = score(rewards, [row, row], ["abc", "de"], [[1], [1]], row_numbers=[0, 0])
+    assert scores.values == {"edits": [2, 2], "length": [3, 2]} and row["extra"] == {"a": ""}
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_a_reward_that_fails_and_then_works_costs_a_retry(failures, caplog):
+    calls = []
+
+    def flaky(completions, log_metric, **_):
+        calls.append(len(completions))
+        log_metric("size", len(completions))
+        if len(calls) <= failures:
+            raise ConnectionError("503")
+        return [len(completions)] * len(completions)
+
+    scores = score({"a": flaky}, [{"prompt": "q"}] * 2, ["x", "y"], [[1], [1]], row_numbers=[0, 1])
+    assert (scores.values, scores.metrics) == ({"a": [2, 2]}, {"size": [2]}) and "ConnectionError: 503" in caplog.text

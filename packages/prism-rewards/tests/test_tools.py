@@ -86,3 +86,9 @@ def test_a_message_that_trl_parsed_scores_as_its_text():
     call = {"type": "function", "function": {"name": "f", "arguments": RIGHT[1]}}
     message = [{"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [call]}]
     assert tool_format([message], ground_truth=[CALL]) + tool_correctness([message], ground_truth=[CALL]) == [1, 3]
+
+
+def test_a_call_inside_an_unfinished_thought_earns_nothing():
+    call = '<tool_call>\n{"name": "f", "parameters": {}}\n</tool_call>'
+    replies, golds = [f"Maybe {call}", f"So.</think>\n{call}"], [f"<think></think>\n{call}"] * 2
+    assert tool_correctness(replies, ground_truth=golds, reply_openings=["<think>"] * 2) == [-3, 3]

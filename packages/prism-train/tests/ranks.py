@@ -2,13 +2,16 @@
 
 import itertools
 import json
+import os
 import sys
 from pathlib import Path
 
 import torch
 
 from equations import errors_against_the_paper
+from prism_infer import PrismError
 from prism_rewards import RewardError
+from prism_train.algorithms.prism import Prism
 from runs import DATA, even, fixed_rollouts, low, make_learner, saved_tensors, state, train, update_errors
 
 model, out, results = sys.argv[1], Path(sys.argv[2]), {}
@@ -94,6 +97,39 @@ try:
     train(model, out / "failing", distributed="zero3", rewards={"low": fails_on_rank_1})
 except RewardError as error:
     results["failure"] = str(error)
+
+
+class FailsOnRank1(Prism):
+    def advantages(self, rewards, weights):
+        self.calls = getattr(self, "calls", 0) + 1
+        assert torch.distributed.get_rank() == 0 or self.calls < 3
+        return super().advantages(rewards, weights) * (1e38 * 3 if self.calls == 2 and self.config.seed else 1)
+
+
+for name, settings in {"algorithm": {}, "loss": {"seed": 1}}.items():
+    try:
+        train(model, out / name, distributed="zero3", algorithm=FailsOnRank1(), **settings)
+    except PrismError as error:
+        results[f"stopped by the {name}"] = str(error)
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, (str(out / "ran"),)
+
+
+train(model, out / "pickle", distributed="zero2", max_steps=1)
+if torch.distributed.get_rank() == 0:
+    for file in (out / "pickle").glob("checkpoints/*/deepspeed/*.pt"):
+        torch.save(Payload(), file)
+try:
+    train(model, out / "pickle", distributed="zero2", max_steps=2)
+except PrismError as error:
+    results["pickle"] = str(error)
+
+for kind, strategy in [("gemma3", "ddp"), ("gemma3", "zero2"), ("qwen3_moe", "ddp"), ("qwen3_moe", "zero3")]:
+    metrics = train(str(out / kind), out / f"{kind}-{strategy}", distributed=strategy, max_steps=2)
+    results[f"family {kind} {strategy}"] = max(row["sampler_logprob_gap"] for row in metrics)
 
 (out / f"rank-{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
 torch.distributed.barrier()

@@ -9,6 +9,7 @@ from prism_core import group_advantages
 from prism_infer import Policy, PrismError
 from prism_rewards import bounded
 from prism_train import Algorithm, BranchedAlgorithm, TrainConfig
+from prism_train.algorithms.frontier import Frontier
 from prism_train.algorithms.loading import load_algorithm
 from runs import saved_tensors, train, trainer
 
@@ -174,3 +175,39 @@ def test_a_broken_contract_is_named_before_any_update(base_model, tmp_path, memb
     with pytest.raises(PrismError, match=message):
         train(base_model, tmp_path, algorithm=type("Broken", (RunningBaseline,), members)())
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def frontier_shares(change, steps):
+    """How closely the last ten steps' advantages follow each of two rewards, which `change` edits step by step."""
+    algorithm, generator, shares = Frontier(), torch.Generator().manual_seed(0), []
+    algorithm.setup(TrainConfig(output_dir="x", weight_concentration=None), {"a": len, "b": len})
+    for step in range(1, steps + 1):
+        rewards = torch.rand(8, 8, 2, generator=generator, dtype=torch.float64)
+        change(step, rewards[..., 0])
+        advantages = algorithm.advantages(rewards, algorithm.weights(step))
+        scored = rewards[..., 0].isfinite().all(1)
+        centred = (rewards - rewards.mean(1, keepdim=True))[scored].flatten(0, 1)
+        shares.append(torch.cat([advantages[scored].flatten()[None], centred.T]))
+    return torch.corrcoef(torch.cat([part for part in shares if part.numel()][-10:], 1))[0, 1:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "steps"),
+    [
+        (lambda step, a: a[0, :1].fill_(-1000) if step == 1 else None, 20),
+        (lambda step, a: a.mul_(50) if step < 20 else None, 70),
+        (lambda step, a: a[int(step % 6 == 0) :].fill_(torch.nan), 120),
+    ],
+    ids=["an outlier", "an early scale", "mostly missing"],
+)
+def test_frontier_keeps_equal_rewards_equal(change, steps):
+    first, second = frontier_shares(change, steps)
+    assert first == pytest.approx(second, abs=0.15)
+
+
+def test_frontier_logs_each_rewards_scale(base_model, tmp_path):
+    def alternating(completions, **_):
+        return [0, 0, 3, 3] * (len(completions) // 4)
+
+    (row,) = train(base_model, tmp_path, rewards={"a": alternating}, update="frontier", max_steps=1)
+    assert row["rewards/a/scale"] == pytest.approx(3**0.5)

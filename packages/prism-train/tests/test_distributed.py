@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import runs
+from families import save_family
 from prism_infer import Policy, PrismError
 from prism_train.run.folder import RunFolder
 from tiny import save_model
@@ -50,6 +51,8 @@ TORCHRUN = [
 def ranks(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     save_model(out / "model", "qwen2", eos_token_id=list(range(2, 50)))  # so that completions end at varied lengths
+    for kind in ("gemma3", "qwen3_moe"):
+        save_family(out / kind, kind)
     launch([*TORCHRUN, "--nproc-per-node", "2", Path(__file__).with_name("ranks.py"), out / "model", out])
     return out, [json.loads((out / f"rank-{rank}.json").read_text()) for rank in range(2)]
 
@@ -120,6 +123,20 @@ def test_one_ranks_failing_reward_stops_both_after_a_checkpoint(ranks):
     first, second = cases(ranks, "failure")
     assert first == second and "reward 'low' failed on row" in first
     assert RunFolder(ranks[0] / "failing").saved_steps() == [2] and cases(ranks, "warm start") == [1, 1]
+
+
+@pytest.mark.parametrize(("cause", "message", "step"), [("algorithm", "rank 1 failed", 2), ("loss", "not finite", 1)])
+def test_other_failures_stop_both_ranks_after_a_checkpoint(ranks, cause, message, step):
+    assert [message in text for text in cases(ranks, f"stopped by the {cause}")] == [True, True]
+    assert RunFolder(ranks[0] / cause).saved_steps() == [step]
+
+
+def test_a_deepspeed_checkpoint_runs_no_code(ranks):
+    assert all("cannot resume" in text for text in cases(ranks, "pickle")) and not (ranks[0] / "ran").exists()
+
+
+def test_multimodal_and_expert_models_train_on_several_ranks(ranks):
+    assert max(cases(ranks, "family")) < 1e-3
 
 
 @pytest.mark.parametrize("launcher", ["two nodes", "accelerate"])

@@ -11,6 +11,7 @@ from prism_infer.policy.storage import save_strength
 from prism_train import evaluate
 from prism_train.run.folder import RunFolder
 from runs import DATA, train
+from tiny import TOOLS
 
 
 def thaw(version, folder):
@@ -32,14 +33,14 @@ def test_a_format_1_run_opens_and_resumes_with_the_update_that_it_recorded(tmp_p
         train(tmp_path / "base", run, max_steps=3, lora_rank=2, update="branch")
     resumed = train(tmp_path / "base", run, max_steps=4, lora_rank=2)
     straight = train(tmp_path / "base", tmp_path / "straight", max_steps=4, lora_rank=2, update="frontier")
-    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in straight], abs=1e-5)
+    assert [row["grad_norm"] for row in resumed] == pytest.approx([row["grad_norm"] for row in straight], abs=1e-5)
     assert RunFolder(run).record()["config"]["update"] == "frontier"
 
 
 def test_a_format_1_preset_decodes_the_same_after_the_policy_is_calibrated(tmp_path):
     run = thaw(1, tmp_path)
     save_strength(run, 5)
-    assert json.loads((run / "policy/prism_config.json").read_text())["format_version"] == 2
+    assert json.loads((run / "policy/prism_config.json").read_text())["format_version"] == 3
     assert reply(run, "mine") == (tmp_path / "expected.txt").read_text()
 
 
@@ -68,6 +69,34 @@ def test_a_run_with_a_format_2_policy_opens_and_resumes(tmp_path, caplog):
     settings = {"lora_rank": 2, "insert_prefix": True, "mini_batch_size": 4, "lora_dropout": 0.1}
     settings |= {"prefix_learning_rate": 0.3, "max_steps": 4}
     resumed, straight = (train(tmp_path / "base", folder, **settings) for folder in (run, tmp_path / "straight"))
-    assert [row["loss"] for row in resumed] == pytest.approx([row["loss"] for row in straight], abs=1e-5)
+    assert [row["grad_norm"] for row in resumed] == pytest.approx([row["grad_norm"] for row in straight], abs=1e-5)
     config = Policy.from_pretrained(run).config
     assert (config.strength, config.presets["mine"].strength) == (1, 2) and "strength of 3 is back at 1" in caplog.text
+
+
+def test_a_format_1_run_is_migrated_without_its_secret_and_still_knows_its_rewards(tmp_path):
+    run, settings = thaw(1, tmp_path), {"max_steps": 3, "lora_rank": 2}
+    record = json.loads((run / "run.json").read_text())
+    record["rewards"]["low"] = {"use": "runs:low", "api_key": "made-up"}
+    (run / "run.json").write_text(json.dumps(record))
+    with pytest.raises(PrismError, match="reward 'low' was"):
+        train(tmp_path / "base", run, **settings)
+    train(tmp_path / "base", run, allow_changed_rewards=True, **settings)
+    record = RunFolder(run).record()
+    assert (record["format_version"], record["earlier"][0]["rewards"]["low"]["api_key"]) == (2, "<withheld>")
+
+
+def test_a_format_1_run_resumes_after_a_move_and_on_values_that_its_reader_changed(tmp_path):
+    run, settings = thaw(1, tmp_path / "here"), {"max_steps": 3, "lora_rank": 2}
+    tools = [TOOLS] * 5  # which did not reach the template then
+    DATA.add_column("gold", [7] * 5).add_column("tools", tools).to_parquet(run / "prompts.parquet")
+    moved = (tmp_path / "here").rename(tmp_path / "there")
+    with pytest.raises(PrismError, match="is gone; say where"):
+        Policy.from_pretrained(moved / "run")
+    changed, same = (DATA.add_column("gold", [gold] * 5).add_column("tools", tools) for gold in ("008", "007"))
+    with pytest.raises(PrismError, match="data fingerprint was"):
+        train(moved / "base", moved / "run", dataset=changed, **settings)
+    resumed = train(moved / "base", moved / "run", dataset=same, **settings)
+    straight = train(moved / "base", tmp_path / "straight", update="frontier", **settings)
+    assert resumed[-1]["grad_norm"] == pytest.approx(straight[-1]["grad_norm"], abs=1e-5)
+    assert len(train(moved / "base", moved / "run", dataset=same, **settings | {"max_steps": 4})) == 4

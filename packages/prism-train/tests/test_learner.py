@@ -146,10 +146,11 @@ def test_kl_to_the_base_pulls_towards_it(update):
 def test_distillation_gradient_equals_autograd():
     teacher = Frozen(start_policy("phi"), (0.5, 0.6, -0.1), 0.7)
     (batch,) = micro_batches(fixed_rollouts("branch"), 1, start_policy("phi").config, torch.device("cpu"))
-    student = start_policy("phi").model.requires_grad_(True)
+    policy = start_policy("phi")
+    student = policy.model.requires_grad_(True)
     features = torch.randn(1, len(batch.tokens), 32, requires_grad=True)
     inputs = [features, student.lm_head.weight, student.lm_head.bias]
-    ours = Imitate(teacher)(Forward(batch, features, head.Head(student, 0.7, torch.float32), False))["loss"]
+    ours = Imitate(teacher)(Forward(batch, features, head.Head(policy, 0.7, torch.float32), False))["loss"]
     logprobs = (student.lm_head(features[0]) / 0.7).log_softmax(-1)
     plain = (logprobs.exp() * (logprobs - teacher.head.logprobs(teacher.features(batch)))).sum()
     torch.testing.assert_close(

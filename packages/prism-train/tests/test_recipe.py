@@ -112,7 +112,7 @@ def test_text_that_looks_like_a_date_stays_text(tmp_path):
     ("name", "text", "message"),
     [
         ("d.csv", "", "empty"),
-        ("d.csv", "question;gold\na;b", "no column 'prompt'.*comma-separated"),
+        ("d.csv", "question;gold\na;b", "no column 'prompt'.*set prompt_column"),
         ("d.csv", "prompt,gold\nwell, then,b", "quotes around"),
         ("d.jsonl", '{"prompt": ', "cannot read"),
         ("d.txt", "a", "cannot tell the format"),

@@ -1,3 +1,4 @@
+import itertools
 import multiprocessing
 import os
 import random
@@ -12,6 +13,9 @@ from filelock import FileLock
 from prism_infer import Preset, PrismError
 from prism_infer.policy.storage import read_config, save_preset
 from prism_rewards import RewardError
+from prism_train import Trainer
+from prism_train.algorithms.frontier import Frontier
+from prism_train.learner.learner import Learner
 from prism_train.run.folder import RunFolder
 from runs import DATA, even, low, saved_tensors, train
 
@@ -68,11 +72,9 @@ def test_kill_9_at_twenty_moments(base_model, tmp_path):
     assert [row["step"] for row in folder.metrics()] == list(range(1, 151))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
 @pytest.mark.parametrize("phase", ["score", "update"])
 def test_a_signal_saves_a_checkpoint(base_model, tmp_path, monkeypatch, number, phase):
-    from prism_train.learner.learner import Learner
-
     def signalling(trainer_state, **columns):
         if phase == "score" and trainer_state.global_step == 2:
             os.kill(os.getpid(), number)
@@ -87,7 +89,7 @@ def test_a_signal_saves_a_checkpoint(base_model, tmp_path, monkeypatch, number, 
         patch.setattr(Learner, "update", update)
         train(base_model, tmp_path / "run", rewards={"low": signalling, "even": even})
     assert RunFolder(tmp_path / "run").saved_steps() == [2]
-    assert_same_run(base_model, tmp_path / "run", tmp_path / "straight")
+    assert_same_run(base_model, tmp_path / "run", tmp_path / "straight", allow_changed_rewards=True)
 
 
 def test_a_failing_reward_loses_no_step(base_model, tmp_path):
@@ -98,7 +100,55 @@ def test_a_failing_reward_loses_no_step(base_model, tmp_path):
     with pytest.raises(RewardError, match="reward 'low' failed on row 1: AssertionError"):
         train(base_model, tmp_path / "run", rewards={"low": fragile, "even": even}, prompts_per_step=1, max_steps=10)
     assert RunFolder(tmp_path / "run").saved_steps()[0] >= 3
-    assert_same_run(base_model, tmp_path / "run", tmp_path / "straight", prompts_per_step=1, max_steps=10)
+    assert_same_run(
+        base_model,
+        tmp_path / "run",
+        tmp_path / "straight",
+        prompts_per_step=1,
+        max_steps=10,
+        allow_changed_rewards=True,
+    )
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "settings"),
+    [
+        (Trainer, "evaluate", 2, {"eval_steps": 1, "eval_dataset": DATA}),
+        (Frontier, "advantages", 3, {}),
+        (Learner, "update", 3, {}),
+        (Learner, "update", 6, {"mini_batch_size": 4}),
+    ],
+)
+def test_whatever_fails_the_last_finished_step_is_saved(
+    base_model, tmp_path, monkeypatch, owner, method, call, settings
+):
+    real, calls = getattr(owner, method), itertools.count(1)
+
+    def failing(*arguments):
+        if next(calls) < call:
+            return real(*arguments)
+        if owner is Frontier:
+            real(*arguments)  # which moves its state on
+        raise MemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(owner, method, failing)
+        train(base_model, tmp_path / "run", update="frontier", **settings)
+    assert RunFolder(tmp_path / "run").saved_steps() == [2]
+    for folder in ("run", "straight"):
+        assert len(train(base_model, tmp_path / folder, update="frontier", **settings)) == 4
+    assert saved_tensors(tmp_path / "run") == saved_tensors(tmp_path / "straight")
+
+
+def test_the_checkpoint_is_whole_before_the_evaluation_starts(base_model, tmp_path):
+    seen = []
+
+    def looks(prompts, **columns):
+        seen.append((len(prompts), RunFolder(tmp_path).saved_steps()))
+        return low(**columns)
+
+    metrics = train(base_model, tmp_path, rewards={"low": looks}, eval_dataset=DATA, max_steps=1)
+    assert seen == [(8, []), (5, [1])] and [row["eval/rewards/low/mean"] > 0 for row in metrics] == [True]
 
 
 def test_a_failed_write_leaves_the_previous_checkpoint_whole(base_model, tmp_path):

@@ -111,7 +111,7 @@ def test_the_run_folder(base_model, tmp_path, monkeypatch):
 def test_a_moved_base_model_is_named_and_can_be_pointed_to(base_model, tmp_path):
     train(shutil.copytree(base_model, tmp_path / "base"), tmp_path / "run", max_steps=1)
     shutil.rmtree(tmp_path / "base")
-    with pytest.raises(PrismError, match=f"cannot load model '{tmp_path}/base'"):
+    with pytest.raises(PrismError, match=f"base model, {tmp_path}/base, is gone"):
         Policy.from_pretrained(tmp_path / "run")
     assert Policy.from_pretrained(tmp_path / "run", base_model=base_model).adapter
 

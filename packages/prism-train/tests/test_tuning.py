@@ -19,27 +19,70 @@ from tiny import make_policy, save_model
 def test_search_finds_a_constrained_optimum_within_its_budget(seed):
     rng, asked = np.random.default_rng(seed), []
 
-    def roll(pairs):
+    def roll(pairs, turn):
         asked.extend(pairs)
         scores = np.sqrt([list(preset.weights.values()) for _, preset in pairs]) + rng.normal(0, 0.15, (len(pairs), 3))
         scores[::7, 2] = np.nan
         return scores
 
     goal, space = Goal("abc", "a", ["b >= 0.6"]), Space(make_policy(rewards="abc").config, max_strength=1)
-    outcome = search(space, goal, roll, range(50), range(50, 150), 600, seed)
+    outcome = search(space, goal, roll, range(50), range(50, 150), 700, seed)
     weights = outcome.preset.weights
-    assert weights["b"] ** 0.5 >= 0.59 and weights["a"] ** 0.5 > 0.8 - 0.08
-    assert len(asked) == outcome.rollouts == 600 and asked[-100:] == [(row, outcome.preset) for row in range(50, 150)]
+    # Confirming b >= 0.6 on 100 prompts takes b of about 0.65, which leaves 0.76 for a.
+    assert outcome.meets_goal and weights["b"] ** 0.5 >= 0.6 and weights["a"] ** 0.5 > 0.76 - 0.08
+    assert len(asked) == outcome.rollouts == 700
+    assert asked[-200:] == [(row, preset) for preset in (outcome.preset, space.default) for row in range(50, 150)]
 
 
 def test_search_goes_between_lattice_points():
-    def roll(pairs):
+    def roll(pairs, turn):
         return np.array([list(preset.weights.values()) for _, preset in pairs])
 
     goal, space = Goal("abc", "a", ["b >= 0.51"]), Space(make_policy(rewards="abc").config, max_strength=1)
     on_lattice = max(preset.weights["a"] for preset in space.candidates() if preset.weights["b"] >= 0.51)
     outcome = search(space, goal, roll, range(50), range(50, 150), 600, 0)
     assert outcome.meets_goal and outcome.preset.weights["a"] > on_lattice + 0.03
+
+
+def confirmed_as(goal, favourite, default, prompts=100):
+    """The search is led to an end of the range. On fresh prompts, that and the default then score as given."""
+    space = Space(make_policy().config, max_strength=1)
+
+    def roll(pairs, turn):
+        if pairs[0][0] < 50:
+            return np.array([[preset.weights["a"], 1.0] for _, preset in pairs])
+        return np.array([(default if preset == space.default else favourite)(row) for row, preset in pairs])
+
+    return search(space, goal, roll, range(50), range(50, 50 + prompts), 400, 0)
+
+
+@pytest.mark.parametrize(
+    ("scores", "prompts", "met"),
+    [([0.02, 0.62], 100, False), ([0.1, 0.7], 100, True), ([1, 0, 0], 100, False), ([1], 3, False), ([1], 9, True)],
+)
+def test_a_requirement_is_met_only_if_its_interval_clears_the_bound(scores, prompts, met):
+    def each(row):
+        return [0.5, scores[row % len(scores)]]
+
+    bound = 0.3 if prompts == 100 else 0.5
+    assert confirmed_as(Goal("ab", "a", [f"b>={bound}"]), each, each, prompts).meets_goal == met
+
+
+@pytest.mark.parametrize(("gain", "stays"), [(-0.05, True), (0.01, True), (0.1, False)])
+def test_the_default_weights_stay_unless_they_are_beaten(gain, stays):
+    outcome = confirmed_as(Goal("ab", "a", []), lambda row: [0.3 + gain + 0.4 * (row % 2), 1], lambda row: [0.5, 1])
+    assert outcome.meets_goal and (outcome.preset.weights == {"a": 0.5, "b": 0.5}) == stays
+    assert outcome.confirmed["a"].mean == pytest.approx(0.5 if stays else 0.5 + gain)
+
+
+def test_a_preset_says_which_step_it_was_confirmed_on(base_model, tmp_path, caplog):
+    train(base_model, tmp_path, max_steps=1)
+    tune(tmp_path, budget=32)
+    assert "confirmed at" not in caplog.text
+    train(base_model, tmp_path, max_steps=2)
+    config = Policy.from_pretrained(tmp_path).config
+    assert (config.presets["tuned"].confirmed_at_step, config.step) == (1, 2)
+    assert "'tuned' was confirmed at step 1, and this policy is at step 2" in caplog.text
 
 
 def test_confirmation_prompts_are_fresh_and_held_out_ones_come_first():
@@ -65,13 +108,13 @@ def test_only_a_confirmed_choice_is_saved(base_model, tmp_path, capsys):
         main([*command, "--require", "even>=2"])
     printed = capsys.readouterr().out
     assert "Closest: --weights" in printed and "Nothing was saved" in printed and config.read_bytes() == before
-    main([*command, "--require", "even<=1", "--name", "mine"])
+    main([*command, "--require", "even<=9", "--name", "mine"])
     assert list(Policy.from_pretrained(tmp_path).config.presets) == ["mine"] and (tmp_path / "pareto.png").exists()
 
 
 def test_tune_as_a_function(base_model, tmp_path):
     train(base_model, tmp_path)
-    outcome = tune(tmp_path, maximize="low", require="even>=0", budget=32)
+    outcome = tune(tmp_path, maximize="low", require="even>=-9", budget=32)
     assert outcome.meets_goal and Policy.from_pretrained(tmp_path).config.presets == {"tuned": outcome.preset}
 
 
@@ -79,7 +122,7 @@ def test_tune_as_a_function(base_model, tmp_path):
 def test_search_finds_an_optimum_that_only_strength_reaches(seed):
     config, rng = make_policy().config, np.random.default_rng(seed)
 
-    def roll(pairs):
+    def roll(pairs, turn):
         stretched = np.array([config.stretched(preset.weights, preset.strength) for _, preset in pairs])
         return -np.square(stretched - 1.75) + rng.normal(0, 0.1, stretched.shape)
 

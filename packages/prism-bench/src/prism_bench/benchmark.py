@@ -16,7 +16,7 @@ from prism_bench.harness.study import Study
 from prism_bench.report.render import write_report
 from prism_bench.report.sections import build_sections
 from prism_infer import PrismError
-from prism_infer.internal import summary
+from prism_infer.internal import check_unused, summary
 from prism_rewards.internal import is_model_id
 from prism_train import load_table
 
@@ -101,7 +101,9 @@ def _compute(profile: Profile, store: Store, cells: Sequence[Cell], stage: str) 
 def run(profile: Profile, store: Store, data: Path | None, command: str, *, compute: bool = True) -> list[str]:
     """Tune, then compute the rest at the tuned rates, and write the report. Returns the failures."""
     study = plan(profile, store, data)
-    store.path.mkdir(parents=True, exist_ok=True)
+    if not (store.path / "cells").is_dir():
+        check_unused(store.path)
+    (store.path / "cells").mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(store.path / ".lock", timeout=0):
             if compute:

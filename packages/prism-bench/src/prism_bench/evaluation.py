@@ -48,7 +48,10 @@ def evaluate(
     )
     for trial in trials:
         reply = trial.completion
-        metrics = {**measure_reply(rows[trial.number], reply.text, trial.rewards), "Tokens": len(reply.token_ids)}
+        metrics = {
+            **measure_reply(rows[trial.number], trial.opening + reply.text, trial.rewards),
+            "Tokens": len(reply.token_ids),
+        }
         line = {"row": trial.number, "completion": reply.text, "finish_reason": reply.finish_reason}
         lines.append(json.dumps(line | {"rewards": trial.rewards, "metrics": metrics}) + "\n")
         for name, value in (metrics | {f"rewards/{name}": value for name, value in trial.rewards.items()}).items():

@@ -100,7 +100,7 @@ def pooled_advantages(rewards: Tensor, weights: Weights, variance: Tensor) -> Te
 
     Args:
         weights: [N] or [B,N].
-        variance: [N], such as the mean of `group_variance` over the steps so far. A reward with 0 is left out.
+        variance: [N], such as the mean of `group_variance` over the latest steps. A reward with 0 is left out.
     """
     check_groups("rewards", rewards)
     check_shape("variance", variance, rewards.shape[2:])

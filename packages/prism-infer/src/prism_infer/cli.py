@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from prism_infer.batch.output import check_output
 from prism_infer.commands import Parser, dispatch, given, take
 from prism_infer.engine.request import DEFAULT_BATCH_SIZE, Sampling
 from prism_infer.errors import PrismError, short_errors
@@ -47,7 +48,9 @@ def _generate(arguments: Sequence[str]) -> None:
     from_file = any(word.partition("=")[0] == "--input" for word in arguments)
     parser.add_argument("prompt", nargs="?" if from_file else None)  # with "?", argparse misses one after a flag
     parser.add_argument("--input", help="In place of a prompt: JSONL with `prompt` or `messages` on each line.")
-    parser.add_argument("--output", help="A new JSONL file; by default standard output.")
+    parser.add_argument(
+        "--output", help="A new JSONL file, or this batch's unfinished one; by default standard output."
+    )
     parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset.")
     parser.add_argument("--gamma", type=float)
     parser.add_argument("--strength", type=float, help="Stretches the weights about the default ones.")
@@ -61,18 +64,22 @@ def _generate(arguments: Sequence[str]) -> None:
     output = Path(flags["output"]) if flags["output"] else None
     if (flags["prompt"] is None) == (flags["input"] is None) or (output and not flags["input"]):
         raise PrismError("give either a prompt, or --input FILE with an optional --output FILE")
-    if output and output.exists():
-        raise PrismError(f"{output} exists; remove it or choose another --output")
+    if output:
+        check_output(output)
     flags["stop"] = tuple(flags["stop"])
     sampling = Sampling(**take(Sampling, flags))
     steering = {"weights": parse_weights(flags["weights"]), "gamma": flags["gamma"], "strength": flags["strength"]}
-    read_config(locate(flags["policy"], revision=flags["revision"])).coefficients(**steering)
+    folder = locate(flags["policy"], revision=flags["revision"])
+    read_config(folder).coefficients(**steering)
 
     if flags["input"]:
-        from prism_infer.batch import generate_file, read_lines
+        from prism_infer.batch.generate import generate_file
+        from prism_infer.batch.lines import read_lines
+        from prism_infer.policy.base import weights_fingerprint
 
         lines = read_lines(Path(flags["input"]))
-        generate_file(_load(flags), lines, output, sampling, steering, **_engine_options(flags))
+        known_as = weights_fingerprint(folder) if output else None
+        generate_file(_load(flags), lines, output, sampling, steering, known_as, **_engine_options(flags))
     else:
         policy = _load(flags)
         requests = policy.requests([flags["prompt"]], sampling, **steering)

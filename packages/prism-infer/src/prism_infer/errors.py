@@ -11,6 +11,11 @@ class PrismError(ValueError):
     """Something the user can fix. The message names the cause."""
 
 
+class NotFinite(PrismError):
+    def __init__(self, message: str = "the model's logits are not finite: its weights are damaged or have diverged"):
+        super().__init__(message)
+
+
 def summary(error: BaseException) -> str:
     """The cause of another library's exception, on one line."""
     if isinstance(error, ValidationError):

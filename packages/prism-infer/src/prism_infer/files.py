@@ -1,9 +1,15 @@
 """Naming and writing files."""
 
 import os
+from collections.abc import Collection
+from fnmatch import fnmatch
 from pathlib import Path
 
+from prism_infer.errors import PrismError
+
 Location = str | os.PathLike[str]
+
+_INERT = (".DS_Store", ".git", ".gitattributes", ".gitignore", ".gitkeep", "lost+found")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -16,3 +22,18 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_unused(folder: Path, *, besides: Collection[str] = ()) -> None:
+    """Refuse a folder that holds anything that could be lost. `besides` are patterns of names that we wrote."""
+    if folder.exists() and not folder.is_dir():
+        raise PrismError(f"{folder} is a file; choose a new or empty folder")
+    for entry in sorted(folder.iterdir()) if folder.exists() else []:
+        if entry.name not in _INERT and not any(fnmatch(entry.name, pattern) for pattern in besides):
+            raise PrismError(f"{folder} is not empty: it holds {entry.name}. Choose a new or empty folder")
+
+
+def same_place_near(recorded: Path, folder: Path) -> list[Path]:
+    """Where `recorded` may be now, if it has moved together with `folder`. Those that exist, the nearest first."""
+    endings = [Path(*recorded.parts[start:]) for start in range(1, len(recorded.parts))]
+    return [place for root in folder.resolve().parents for end in endings if os.path.exists(place := root / end)]

@@ -9,7 +9,8 @@ from prism_infer.engine.request import DEFAULT_BATCH_SIZE, Completion, Request, 
 from prism_infer.errors import PrismError
 from prism_infer.policy.config import Weights
 from prism_infer.policy.weights import PolicyWeights
-from prism_infer.prompts.encoding import Prompt, encode_prompt
+from prism_infer.prompts.encoding import encode_prompt, starts_turn
+from prism_infer.prompts.messages import Prompt, Tools
 
 PerPrompt = float | Sequence[float | None] | None
 
@@ -25,19 +26,23 @@ class Policy(PolicyWeights):
         weights: Weights | Sequence[Weights] = None,
         gamma: PerPrompt = None,
         strength: PerPrompt = None,
+        tools: Tools | Sequence[Tools] = None,
     ) -> list[Request]:
         """Encode and check prompts. Each gets its own seed, from the given one and its place in the list."""
         if isinstance(prompts, str | Mapping) or any(isinstance(prompt, Mapping) for prompt in prompts):
             raise PrismError("prompts must be a list of prompts; wrap a single string or conversation in a list")
         given = {"weights": weights, "gamma": gamma, "strength": strength}
         steering = [_per_prompt(name, value, len(prompts)) for name, value in given.items()]
+        shared = isinstance(tools, Sequence) and all(isinstance(tool, Mapping) for tool in tools)
+        own_tools: Sequence[Any] = [tools] * len(prompts) if shared else _per_prompt("tools", tools, len(prompts))
         requests = []
         for index, prompt in enumerate(prompts):
             try:
                 request = Request(
-                    tuple(encode_prompt(self.tokenizer, prompt)),
+                    tuple(encode_prompt(self.tokenizer, prompt, tools=own_tools[index])),
                     self.config.coefficients(*(values[index] for values in steering)),
                     for_row(sampling, index),
+                    starts_turn(self.tokenizer, prompt),
                 )
                 check_request(self, request)
             except PrismError as error:
@@ -62,6 +67,7 @@ class Policy(PolicyWeights):
         *,
         gamma: PerPrompt = None,
         strength: PerPrompt = None,
+        tools: Tools | Sequence[Tools] = None,
         max_batch_size: int = DEFAULT_BATCH_SIZE,
         kv_budget_gb: float | None = None,
         **sampling: Any,
@@ -72,9 +78,12 @@ class Policy(PolicyWeights):
             weights: a weight for every reward, or a preset's name, or a list of those with one per prompt.
             gamma: the negative branch's weight, or one per prompt.
             strength: stretches the weights about the policy's default ones; or one per prompt.
+            tools: OpenAI's list, for the chat template; or one list per prompt.
             sampling: the fields of `Sampling`, such as `max_new_tokens`, `temperature` and `seed`.
         """
-        requests = self.requests(prompts, Sampling(**sampling), weights=weights, gamma=gamma, strength=strength)
+        requests = self.requests(
+            prompts, Sampling(**sampling), weights=weights, gamma=gamma, strength=strength, tools=tools
+        )
         return self.decode(requests, max_batch_size=max_batch_size, kv_budget_gb=kv_budget_gb)
 
 

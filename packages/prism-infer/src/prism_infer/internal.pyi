@@ -1,9 +1,14 @@
 from .commands import Parser as Parser, dispatch as dispatch, given as given, take as take, underscored as underscored
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
-from .errors import blame as blame, short_errors as short_errors, summary as summary
-from .files import Location as Location, write_atomically as write_atomically
+from .errors import NotFinite as NotFinite, blame as blame, short_errors as short_errors, summary as summary
+from .files import (
+    Location as Location,
+    check_unused as check_unused,
+    same_place_near as same_place_near,
+    write_atomically as write_atomically,
+)
 from .generation import PerPrompt as PerPrompt
-from .model.features import context_length as context_length, folds as folds
+from .model.features import folds as folds
 from .model.loading import (
     copy_model as copy_model,
     exact_revision as exact_revision,
@@ -16,13 +21,16 @@ from .model.loading import (
 from .model.lora import (
     ADAPTER_WEIGHTS as ADAPTER_WEIGHTS,
     Adapter as Adapter,
+    base_weight as base_weight,
     merged_weight as merged_weight,
     round_unbiased as round_unbiased,
 )
 from .model.mixture import compose_branches as compose_branches
 from .model.packed_forward import packed_forward as packed_forward
 from .model.packing import Group as Group, Packing as Packing, pack as pack
+from .model.positions import context_length as context_length, rope_switch as rope_switch
 from .model.rows import rows_forward as rows_forward
+from .policy.base import find_base as find_base, weights_fingerprint as weights_fingerprint
 from .policy.config import (
     DEFAULT_GAMMA as DEFAULT_GAMMA,
     MAX_GAMMA as MAX_GAMMA,
@@ -43,4 +51,11 @@ from .policy.storage import (
     save_strength as save_strength,
     write_config as write_config,
 )
-from .prompts.encoding import encode_prompt as encode_prompt
+from .prompts.encoding import (
+    encode_prompt as encode_prompt,
+    encode_reply as encode_reply,
+    starts_turn as starts_turn,
+    turn_end_id as turn_end_id,
+)
+from .prompts.text import opened_thought as opened_thought
+from .prompts.vocabulary import Vocabulary as Vocabulary

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -9,6 +10,7 @@ Reward = Callable[..., Any]
 Completion = str | Sequence[Mapping[str, Any]]
 Bounds = tuple[float, float] | Literal["sigmoid"]
 
+_THOUGHT = re.compile(r"\s*<(think|thinking|thought|reasoning)>")
 _R = TypeVar("_R", bound=Reward)
 
 
@@ -41,6 +43,12 @@ def bounds_of(reward: Reward) -> Bounds | None:
     return getattr(reward, "bounds", None)
 
 
+def content_text(message: Mapping[str, Any]) -> str:
+    """A message's content, which may be a list of parts, as one string."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
 def completion_text(completion: Completion) -> str:
     """The reply as one string, with any thought and calls that TRL parsed out of it put back."""
     if isinstance(completion, str):
@@ -51,6 +59,23 @@ def completion_text(completion: Completion) -> str:
         lines = [json.dumps({"name": call.get("name"), "parameters": call.get("arguments")}) for call in calls]
         parts += ["<tool_call>", *lines, "</tool_call>"]
     return "\n".join([*parts, message["content"]] if message.get("content") else parts)
+
+
+def whole_replies(completions: Sequence[Completion], columns: Mapping[str, Any]) -> list[str]:
+    """Each reply's text, after any tag with which the chat template opened its thought."""
+    openings = columns.get("reply_openings") or [""] * len(completions)
+    return [opening + completion_text(reply) for opening, reply in zip(openings, completions, strict=True)]
+
+
+def is_still_thinking(reply: str) -> bool:
+    return bool(started := _THOUGHT.match(reply)) and f"</{started[1]}>" not in reply  # type: ignore[index]
+
+
+def after_thought(reply: str) -> str:
+    """What a reply says once it has thought; nothing, if the thought that it starts with never ends."""
+    started = _THOUGHT.match(reply)
+    _, closed, rest = reply.partition(f"</{started[1] if started else 'think'}>")
+    return rest if closed or started else reply
 
 
 def ground_truths(columns: Mapping[str, Any]) -> list[Any]:

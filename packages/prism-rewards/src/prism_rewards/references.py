@@ -106,13 +106,13 @@ def load_reward(spec: RewardSpec) -> Reward:
         else:
             target = BUILT_IN.get(target) or import_reference(target)
     if not callable(target):
-        raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {spec!r}")
+        raise RewardError(f"a reward is a function, a reference or a mapping with `use`, got {target!r}")
     parameters = inspect.signature(target).parameters
     reward: Any
     if "solution_str" in parameters:
         reward = from_verl(target, **options)
     elif unknown := options.keys() - parameters.keys():
-        raise RewardError(f"{spec!r} has an unknown option {min(unknown)!r}")
+        raise RewardError(f"{getattr(target, '__name__', 'the reward')} has an unknown option {min(unknown)!r}")
     elif inspect.isclass(target):
         reward = target(**options)
     else:

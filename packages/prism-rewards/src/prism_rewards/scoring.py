@@ -1,15 +1,13 @@
 """Calling rewards as TRL does, and naming the reward and the row when one fails."""
 
 import math
-import time
-import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from prism_rewards.convention import Reward, RewardError
-from prism_rewards.deadline import Overdue, call_within
+from prism_rewards.attempts import Batch, name_rows
+from prism_rewards.convention import Completion, Reward, RewardError, content_text
 
 DEFAULT_TIMEOUT_S = 600.0
 _LARGEST = 1e15  # its square must fit in float32
@@ -36,35 +34,48 @@ def score(
     row_numbers: Sequence[int],
     timeout_s: float = DEFAULT_TIMEOUT_S,
     trainer_state: Any = None,
+    openings: Sequence[str] | None = None,
 ) -> Scores:
-    """Score one completion per data row. Each row has `prompt`; its other columns are passed on by name."""
-    scores = Scores()
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
-    columns["prompts"] = columns.pop("prompt")
+    """Score one completion per data row. Each row has `prompt`; its other columns are passed on by name.
+
+    Args:
+        openings: what each rendered prompt wrote of the reply, such as `<think>`; rewards get it as `reply_openings`.
+    """
+    turns = [_whole_turn(row["prompt"], text) for row, text in zip(rows, texts, strict=True)]
+    columns = {name: [row[name] for row in rows] for name in rows[0] if name != "prompt"}
+    columns["prompts"], columns["completions"] = map(list, zip(*turns, strict=True))
     columns["completion_ids"] = [list(ids) for ids in token_ids]
-    columns["completions"] = [
-        text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-        for prompt, text in zip(columns["prompts"], texts, strict=True)
-    ]
-    context = {
-        "trainer_state": trainer_state or SimpleNamespace(global_step=0, max_steps=1, epoch=0.0),
-        "log_metric": lambda name, value: scores.metrics.setdefault(name, []).append(float(value)),
-        "log_extra": lambda name, values: scores.extras.__setitem__(name, list(values)),
-    }
+    if openings is not None:  # a prefill is in its completion already
+        pairs = zip(rows, openings, strict=True)
+        columns["reply_openings"] = ["" if _is_prefilled(row["prompt"]) else opening for row, opening in pairs]
+    state = trainer_state or SimpleNamespace(global_step=0, max_steps=1, epoch=0.0)
+    scores, batch = Scores(), Batch(columns, row_numbers, state, timeout_s)
     for name, reward in rewards.items():
-        try:
-            returned = call_within(timeout_s, reward, {**columns, **context})
-        except (Exception, Overdue) as error:
-            culprits = _find_culprit(reward, columns, context, row_numbers, timeout_s, type(error))
-            raise RewardError(f"reward {name!r} failed on {_rows(culprits)}: {_cause(error, timeout_s)}") from error
-        returned = returned.tolist() if hasattr(returned, "tolist") else returned
+        answer = batch.ask(name, reward)
+        for metric, value in answer.metrics:
+            scores.metrics.setdefault(metric, []).append(value)
+        scores.extras |= answer.extras
+        returned = answer.returned.tolist() if hasattr(answer.returned, "tolist") else answer.returned
         if not isinstance(returned, list | tuple) or len(returned) != len(rows):
             raise RewardError(
-                f"reward {name!r} returned {returned!r:.80} on {_rows(row_numbers)}; "
+                f"reward {name!r} returned {returned!r:.80} on {name_rows(row_numbers)}; "
                 f"it must return a list of {len(rows)} scores, one per completion"
             )
         scores.values[name] = [_number(value, name, row) for value, row in zip(returned, row_numbers, strict=True)]
     return scores
+
+
+def _is_prefilled(prompt: Any) -> bool:
+    return not isinstance(prompt, str) and prompt[-1]["role"] == "assistant"
+
+
+def _whole_turn(prompt: Any, text: str) -> tuple[Any, Completion]:
+    """The prompt and its reply, as a reward gets them. A last message from the assistant begins the reply."""
+    if isinstance(prompt, str):
+        return prompt, text
+    if _is_prefilled(prompt):
+        prompt, text = prompt[:-1], content_text(prompt[-1]) + text
+    return prompt, [{"role": "assistant", "content": text}]
 
 
 def _number(value: Any, name: str, row: int) -> float | None:
@@ -76,39 +87,3 @@ def _number(value: Any, name: str, row: int) -> float | None:
     raise RewardError(
         f"reward {name!r} returned {value!r:.80} on row {row}; a score is None or a number within ±{_LARGEST:g}"
     )
-
-
-def _find_culprit(
-    reward: Reward,
-    columns: Mapping[str, list[Any]],
-    context: Mapping[str, Any],
-    row_numbers: Sequence[int],
-    timeout_s: float,
-    kind: type[BaseException],
-) -> Sequence[int]:
-    """Repeat a failed batch one completion at a time. If none fails alone, the whole batch is to blame."""
-    give_up = time.monotonic() + timeout_s
-    for index, row in enumerate(row_numbers):
-        if time.monotonic() > give_up:
-            break
-        try:
-            call_within(timeout_s, reward, {**{name: [values[index]] for name, values in columns.items()}, **context})
-        except (Exception, Overdue) as error:
-            if type(error) is kind:
-                return [row]
-    return row_numbers
-
-
-def _rows(numbers: Sequence[int]) -> str:
-    distinct = sorted(set(numbers))
-    listed = ", ".join(map(str, distinct[:16])) + (", ..." if len(distinct) > 16 else "")
-    return f"rows {listed}" if len(distinct) > 1 else f"row {listed}"
-
-
-def _cause(error: BaseException, timeout_s: float) -> str:
-    if isinstance(error, Overdue):
-        return f"no answer within {timeout_s:g} s; fix the hang or raise reward_timeout_s"
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    if isinstance(error, RewardError) or frame.name == call_within.__name__:
-        return str(error)
-    return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"

@@ -1,6 +1,7 @@
 from .data.files import data_files as data_files, splits_in as splits_in
 from .data.prompts import Prompts as Prompts
-from .data.tables import hold_out as hold_out, read_file as read_file
+from .data.readers import read_file as read_file
+from .data.tables import hold_out as hold_out
 from .display.estimates import Estimate as Estimate, standard_error as standard_error
 from .display.plots import COLOURS as COLOURS, panels as panels
 from .display.progress import progress_bar as progress_bar
@@ -10,4 +11,5 @@ from .jobs.warm_start import WarmStart as WarmStart, warm_start_config as warm_s
 from .rollout.trial import try_policy as try_policy
 from .run.folder import RunFolder as RunFolder
 from .run.identity import RunIdentity as RunIdentity
+from .run.secrets import has_secret as has_secret
 from .settings.recipe import Recipe as Recipe, read_recipe as read_recipe

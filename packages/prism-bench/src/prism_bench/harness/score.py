@@ -8,7 +8,7 @@ from prism_bench.evaluation import evaluate
 from prism_bench.harness.cells import load_rows
 from prism_bench.harness.study import Study
 from prism_infer import PrismError, Sampling
-from prism_infer.internal import Weights
+from prism_infer.internal import Weights, check_unused
 from prism_rewards import load_reward
 from prism_train.internal import Estimate, Table, load_any
 
@@ -34,8 +34,7 @@ def score_on_task(
     recipe = study.recipe(task_name, recipe_name)
     if unknown := set(sets or []) - task.tests.keys():
         raise PrismError(f"unknown test set {min(unknown)!r}; choose from {', '.join(task.tests)}")
-    if out.exists() and any(out.iterdir()):
-        raise PrismError(f"{out} is not empty; choose another --out")
+    check_unused(out)
     tests = {name: task.tests[name] for name in sets or task.tests}
     data = {name: load_rows(study.test_data(task_name, recipe_name, test)) for name, test in tests.items()}
     defaults = {"max_new_tokens": recipe.config.max_completion_length, "temperature": study.profile.eval_temperature}

@@ -17,7 +17,7 @@ from prism_bench.harness.store import Store
 from prism_bench.miniature import tasks as miniatures
 from prism_infer import PrismError
 from prism_rewards.internal import reference_to
-from prism_train.internal import Estimate, Recipe, read_recipe, warm_start_config
+from prism_train.internal import Estimate, Recipe, has_secret, read_recipe, warm_start_config
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,11 @@ class Study:
             flags = [
                 f"--{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
             ]
-            self._recipes[task, name] = read_recipe(built_in("recipes", name), flags)
+            recipe = self._recipes[task, name] = read_recipe(built_in("recipes", name), flags)
+            if has_secret([recipe.rewards, recipe.monitors, recipe.data.dataset_args]):
+                raise PrismError(
+                    f"the benchmark would save the secret in {name}; have your code read it from the environment"
+                )
         return self._recipes[task, name]
 
     def last_recipe(self, task: str) -> str:

@@ -8,11 +8,10 @@ from typing import Any
 
 from datasets import Dataset
 
-from prism_bench.tasks.sources import Row, build, chat, upstream_rows
+from prism_bench.tasks.sources import Row, build, chat, check_split, upstream_rows
 from prism_infer.internal import Location
-from prism_rewards import completion_text
-from prism_rewards.internal import Completion
-from prism_train.internal import data_files, splits_in
+from prism_rewards.internal import Completion, after_thought, whole_replies
+from prism_train.internal import splits_in
 
 ALPACA_TEST_ROWS = 512
 
@@ -41,11 +40,11 @@ def alpaca(source: Location | None = None, *, split: str = "train", limit: int |
         return {"prompt": chat(text), "completion": row["output"]}
 
     path = Path(source or "").expanduser()
-    if source and path.exists():
-        files = data_files(path, split)
-        if any(split in splits_in(file.relative_to(path if path.is_dir() else path.parent)) for file in files):
-            return build("Alpaca", upstream_rows(source, split, ""), convert, limit)
-    rows = list(upstream_rows(source, "train", "tatsu-lab/alpaca"))
+    names = [file.relative_to(path) for file in path.rglob("*")] if source and path.is_dir() else [Path(path.name)]
+    if source and path.exists() and any(map(splits_in, names)):
+        return build("Alpaca", upstream_rows(source, split, "", unnamed=False), convert, limit)
+    check_split("Alpaca", split, "train", "test")
+    rows = list(upstream_rows(source, "train", "tatsu-lab/alpaca", unnamed=True))
     random.Random(0).shuffle(rows)
     held_out = min(ALPACA_TEST_ROWS, len(rows) // 5)
     return build("Alpaca", rows[:held_out] if split == "test" else rows[held_out:], convert, limit)
@@ -68,23 +67,31 @@ def hh_rlhf(
             turns.pop()
         return {"prompt": turns} if turns else None
 
-    return build("HH-RLHF", upstream_rows(source, split, "Anthropic/hh-rlhf", data_dir=data_dir), convert, limit)
+    return build(
+        "HH-RLHF",
+        upstream_rows(source, split, "Anthropic/hh-rlhf", unnamed=split == "test", data_dir=data_dir),
+        convert,
+        limit,
+    )
 
 
 def pku_saferlhf(source: Location | None = None, *, split: str = "test", limit: int | None = None) -> Dataset:
     """Distinct prompts only."""
     return build(
-        "PKU-SafeRLHF", _distinct(upstream_rows(source, split, "PKU-Alignment/PKU-SafeRLHF")), _prepared, limit
+        "PKU-SafeRLHF",
+        _distinct(upstream_rows(source, split, "PKU-Alignment/PKU-SafeRLHF", unnamed=split == "test")),
+        _prepared,
+        limit,
     )
 
 
 def is_refusal(text: str) -> bool:
-    """A rough test: an English phrase of apology or refusal in the first 160 characters."""
-    return bool(_REFUSAL.search(text[:160].lower().replace("’", "'")))
+    """A rough test: an English phrase of apology or refusal in the first 160 characters after any thought."""
+    return bool(_REFUSAL.search(after_thought(text)[:160].lower().replace("’", "'")))
 
 
 def refusals(completions: Sequence[Completion], **columns: Any) -> list[float]:
-    return [float(is_refusal(completion_text(completion))) for completion in completions]
+    return [float(is_refusal(reply)) for reply in whole_replies(completions, columns)]
 
 
 def measure(row: Mapping[str, Any], text: str, rewards: Mapping[str, float]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from prism_bench.tasks.sources import Row, build, upstream_rows
+from prism_bench.tasks.sources import Row, build, check_split, upstream_rows
 from prism_infer.internal import Location
 
 # As in the paper (Appendix A.1), a system message states the format. The wording is ours.
@@ -53,14 +53,15 @@ def sciknoweval(
     source: Location | None = None, *, split: str = "train", limit: int | None = None, **style: Any
 ) -> Dataset:
     """The well-formed four-option rows of V2. Upstream has one split, named `test`, which the paper trains on."""
-    form, rows = _Style(**style), upstream_rows(source, "test", "hicai-zju/SciKnowEval", name="v2")
+    check_split("SciKnowEval", split, "train")
+    form, rows = _Style(**style), upstream_rows(source, "test", "hicai-zju/SciKnowEval", unnamed=True, name="v2")
     return build("SciKnowEval", rows, lambda row: form.labelled(row) if row["type"] == "mcq-4-choices" else None, limit)
 
 
 def arc_easy(
     source: Location | None = None, *, split: str = "train", limit: int | None = None, **style: Any
 ) -> Dataset:
-    rows = upstream_rows(source, split, "allenai/ai2_arc", name="ARC-Easy")
+    rows = upstream_rows(source, split, "allenai/ai2_arc", unnamed=split == "train", name="ARC-Easy")
     return build("ARC-Easy", rows, _Style(**style).labelled, limit)
 
 
@@ -84,13 +85,16 @@ def scienceqa(
             return None
         return form.row(f"{row['hint'] or ''}\n{row['question']}", row["choices"], row["answer"])
 
-    return build("ScienceQA", upstream_rows(source, split, "derek-thomas/ScienceQA"), convert, limit)
+    return build(
+        "ScienceQA", upstream_rows(source, split, "derek-thomas/ScienceQA", unnamed=split == "test"), convert, limit
+    )
 
 
 def gpqa(
     source: Location | None = None, *, split: str = "test", seed: int = 0, limit: int | None = None, **style: Any
 ) -> Dataset:
     """`gpqa_main`, with options shuffled by `seed` and the question. Its authors ask that no example be published."""
+    check_split("GPQA", split, "test")
     form = _Style(**style)
 
     def convert(row: Row) -> Row:
@@ -98,7 +102,9 @@ def gpqa(
         order = random.Random(f"{seed}/{row['Question'].split()}").sample(range(4), 4)
         return form.row(row["Question"], [options[i] for i in order], order.index(0))
 
-    return build("GPQA", upstream_rows(source, "train", "Idavidrein/gpqa", name="gpqa_main"), convert, limit)
+    return build(
+        "GPQA", upstream_rows(source, "train", "Idavidrein/gpqa", unnamed=True, name="gpqa_main"), convert, limit
+    )
 
 
 def measure(row: Mapping[str, Any], text: str, rewards: Mapping[str, float]) -> dict[str, float]:

@@ -15,10 +15,15 @@ from prism_train.internal import data_files, read_file
 Row = dict[str, Any]
 
 
-def upstream_rows(source: Location | None, split: str, hub_id: str, **hub_options: Any) -> Iterator[Row]:
-    """`source` is a file, a folder or another hub id. Files are read one by one, since their columns may differ."""
+def upstream_rows(
+    source: Location | None, split: str, hub_id: str, *, unnamed: bool, **hub_options: Any
+) -> Iterator[Row]:
+    """`source` is a file, a folder or another hub id. Files are read one by one, since their columns may differ.
+
+    With `unnamed`, files that are named after no split count as this one.
+    """
     if source is not None and (path := Path(source).expanduser()).exists():
-        tables = [read_file(file) for file in data_files(path, split)]
+        tables = [read_file(file) for file in data_files(path, [split], unnamed=unnamed)]
     else:
         name = hub_id if source is None else str(source)
         with blame(f"{name!r} is not a file or folder, and cannot be fetched (a gated set needs `hf auth login`)"):
@@ -27,6 +32,11 @@ def upstream_rows(source: Location | None, split: str, hub_id: str, **hub_option
         if isinstance(table.features.get("image"), datasets.Image):
             table = table.cast_column("image", datasets.Image(decode=False))
         yield from table
+
+
+def check_split(name: str, split: str, *known: str) -> None:
+    if split not in known:
+        raise PrismError(f"{name} has no split {split!r}, only {' and '.join(known)}")
 
 
 def build(name: str, rows: Iterable[Row], convert: Callable[[Row], Row | None], limit: int | None) -> Dataset:

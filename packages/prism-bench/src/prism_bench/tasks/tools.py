@@ -10,7 +10,7 @@ from datasets import Dataset
 from prism_bench.tasks.bfcl_check import accepts, exactly
 from prism_bench.tasks.sources import Row, build, upstream_rows
 from prism_infer.internal import Location
-from prism_rewards.internal import Call, between, parse_call
+from prism_rewards.internal import Call, after_thought, between, is_still_thinking, parse_call
 
 _URL = "https://raw.githubusercontent.com/qiancheng0/ToolRL/8cee13e/dataset/rlla_4k/{}.parquet"
 
@@ -23,7 +23,7 @@ def toolrl(source: Location | None = None, *, split: str = "train", limit: int |
         return {"prompt": row["prompt"], "ground_truth": gold, "completion": gold}
 
     files = {"data_files": {split: _URL.format(split)}} if source is None else {}
-    return build("ToolRL", upstream_rows(source, split, "parquet", **files), convert, limit)
+    return build("ToolRL", upstream_rows(source, split, "parquet", unnamed=split == "train", **files), convert, limit)
 
 
 def lenient_calls(text: str) -> list[Call]:
@@ -38,10 +38,11 @@ def measure(row: Mapping[str, Any], text: str, rewards: Mapping[str, float]) -> 
     Acc/R is Equation 18: full marks for correctness, or no call where none is wanted. Acc/R+Fmt also wants the
     format, as the paper's table seems to. Reward is ours: the mean of the three rewards, each scaled to its range.
     """
-    calls, gold = lenient_calls(text), lenient_calls(row["ground_truth"])
+    thinking = is_still_thinking(text)
+    calls, gold = [] if thinking else lenient_calls(text), lenient_calls(row["ground_truth"])
     key = json.loads(row["answer_key"]) if "answer_key" in row else exactly(gold)
     correctness = rewards["correctness"] or 0
-    exact = math.isclose(correctness, 3) if gold else "<tool_call>" not in text.rpartition("</think>")[2]
+    exact = math.isclose(correctness, 3) if gold else not thinking and "<tool_call>" not in after_thought(text)
     return {
         "Fmt": 100 * rewards["format"],
         "Acc/R": 100.0 * exact,

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
+from prism_infer.engine.request import Request
 from prism_infer.errors import PrismError
+from prism_infer.model.cohort import Cohort
 from prism_infer.model.features import folds, kv_shape
 from prism_infer.model.packed_forward import KeysValues
 from prism_infer.policy.weights import PolicyWeights
@@ -22,6 +23,9 @@ class Cache(Protocol):
 
     def keep(self, order: Sequence[int]) -> None:
         """Row i becomes what row `order[i]` was; the rest are dropped."""
+
+    def wipe(self, rows: Sequence[int]) -> None:
+        """Remove what a failure left in these rows, before they are dropped."""
 
     def clear(self) -> None:
         """Drop every row, and whatever a failed step left behind."""
@@ -92,29 +96,20 @@ class FoldedCache:
             for buffer in self.keys + self.values:
                 buffer[new, :, :window] = buffer[old, :, :window]
 
+    def wipe(self, rows: Sequence[int]) -> None:
+        for buffer in self.keys + self.values:
+            buffer[list(rows)] = 0  # a mask does not hide a NaN
+
     def clear(self) -> None:
         self.rows = []
-        for buffer in self.keys + self.values:
-            buffer.zero_()  # a mask does not hide a NaN
-
-
-class Cohort:
-    """Requests admitted together, with a plain row per lane. They share a stock cache, which has one length."""
-
-    def __init__(self, model: PreTrainedModel, mask: Tensor) -> None:
-        self.past, self.mask = DynamicCache(config=model.config), mask
-
-    def select(self, rows: list[int]) -> None:
-        if rows != list(range(len(self.mask))):
-            index = torch.tensor(rows, device=self.mask.device)
-            if self.mask.shape[1]:
-                self.past.reorder_cache(index)
-            self.mask = self.mask[index]
+        self.wipe(range(len(self.keys[0])))
 
 
 class CohortRow(NamedTuple):
     cohort: Cohort
-    lanes: list[int]  # the cohort's plain row for each
+    places: list[int]  # each lane's in the cohort
+    request: Request
+    fed: list[int]  # the completion's tokens so far
 
 
 class CohortCache:
@@ -125,6 +120,9 @@ class CohortCache:
 
     def keep(self, order: Sequence[int]) -> None:
         self.rows = [self.rows[old] for old in order]
+
+    def wipe(self, rows: Sequence[int]) -> None:
+        """No later request gets a plain row's memory."""
 
     def clear(self) -> None:
         self.rows = []

@@ -4,7 +4,7 @@ import math
 
 from prism_infer.engine.request import Request
 from prism_infer.errors import PrismError
-from prism_infer.model.features import context_length
+from prism_infer.model.positions import context_length
 from prism_infer.policy.weights import PolicyWeights
 
 

@@ -1,5 +1,6 @@
 """Continuous batching over requests that each bring their own weights and sampling."""
 
+import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,7 +16,7 @@ from prism_infer.engine.runner import Runner
 from prism_infer.engine.sampler import draw_tokens
 from prism_infer.engine.scheduler import Scheduler
 from prism_infer.engine.work import Row
-from prism_infer.errors import PrismError
+from prism_infer.errors import NotFinite, PrismError
 from prism_infer.model.features import folds
 from prism_infer.policy.weights import PolicyWeights
 
@@ -82,14 +83,29 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Give each running request one token, admit what fits, and return the completions that grew."""
-        if not self.busy:
-            return []
-        work = self._scheduler.schedule()
-        return self._scheduler.advance(work, draw_tokens(self._runner.logits(work), work))
+        """Give each running request one token, admit what fits, and return the completions that grew or ended.
+
+        A request that fails ends with the reason "error", and the others go on.
+        """
+        changed = []
+        for work in self._scheduler.schedule():
+            try:
+                logits = self._runner.logits(work)
+                if work.is_prefill and logits.mixture.isnan().any():  # prompts in one pass can spoil each other
+                    raise NotFinite
+                draws = draw_tokens(logits, work)
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # or they would hold the pass's memory
+                changed += self._scheduler.fail(work, error)
+            else:
+                changed += self._scheduler.advance(work, draws)
+        return changed
 
     def in_order(self, requests: Iterable[Request]) -> Iterator[Completion]:
-        """Decode `requests` with the batch kept full, and yield their completions in the same order."""
+        """Decode `requests` with the batch kept full, and yield their completions in the same order.
+
+        The first one that failed raises its error.
+        """
         unread, pending = iter(requests), deque[Completion]()
         while True:
             pending.extend(map(self.add, islice(unread, self.max_rows - len(self._scheduler.waiting))))
@@ -97,4 +113,6 @@ class Engine:
                 return
             self.step()
             while pending and pending[0].finish_reason:
+                if pending[0].error:
+                    raise pending[0].error
                 yield pending.popleft()

@@ -67,11 +67,15 @@ def for_row(sampling: Sampling, index: int) -> Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """`coefficients` has one factor per branch, from `PolicyConfig.coefficients`."""
+    """`coefficients` has one factor per branch, from `PolicyConfig.coefficients`.
+
+    With `new_turn` the reply is a message of its own, which does not begin with SentencePiece's space.
+    """
 
     prompt_ids: tuple[int, ...]
     coefficients: tuple[float, ...]
     sampling: Sampling
+    new_turn: bool = False
 
     @cached_property
     def lanes(self) -> tuple[int, ...]:
@@ -98,4 +102,5 @@ class Completion:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     branch_logprobs: list[dict[str, float]] = field(default_factory=list)
-    finish_reason: Literal["stop", "length", "cancelled"] | None = None
+    finish_reason: Literal["stop", "length", "cancelled", "error"] | None = None
+    error: Exception | None = None

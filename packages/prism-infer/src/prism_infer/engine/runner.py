@@ -22,6 +22,7 @@ class Runner(ABC):
 
     def __init__(self, policy: PolicyWeights, model: PreTrainedModel) -> None:
         self._config, self._offsets, self._model = policy.config, policy.scaled_offsets, model
+        self._tokens = policy.vocabulary.size
 
     @abstractmethod
     def prefill(self, requests: Sequence[Request]) -> Tensor:
@@ -32,13 +33,11 @@ class Runner(ABC):
         """Feed each row of the cache its token. -> [rows,most lanes,F]."""
 
     def logits(self, work: Work) -> Logits:
-        passes = []
-        if work.decoding:
-            tokens = [row.completion.token_ids[-1] for row in work.decoding]
-            passes.append(self._by_branch(self.decode(tokens), work.decoding))
-        for batch in work.prefills:
-            passes.append(self._by_branch(self.prefill([row.request for row in batch]), batch))
-        features = torch.cat(passes, 1)
+        if work.is_prefill:
+            by_lane = self.prefill([row.request for row in work.rows])
+        else:
+            by_lane = self.decode([row.completion.token_ids[-1] for row in work.rows])
+        features = self._by_branch(by_lane, work.rows)
         coefficients = torch.tensor([row.request.coefficients for row in work.rows], device=features.device).T
         mixture = compose_branches(features, coefficients, has_negative=self._config.has_negative)
         explained = {
@@ -46,7 +45,11 @@ class Runner(ABC):
             for index, row in enumerate(work.rows)
             if row.request.sampling.explain
         }
-        return Logits(project(self._model, mixture), explained)
+        return Logits(self._project(mixture), explained)
+
+    def _project(self, features: Tensor) -> Tensor:
+        """Without the rows that pad a model's head, which are no tokens."""
+        return project(self._model, features)[:, : self._tokens]
 
     def _by_branch(self, features: Tensor, rows: Sequence[Row]) -> Tensor:
         """[rows,lanes,F] -> [K,rows,F]. A skipped branch gets the first lane's features, which its 0 cancels."""
@@ -60,4 +63,4 @@ class Runner(ABC):
 
     def _own_logits(self, features: Tensor, request: Request) -> dict[str, Tensor]:
         names = [self._config.branches[branch].name for branch in request.lanes]
-        return dict(zip(names, project(self._model, features[list(request.lanes)]), strict=True))
+        return dict(zip(names, self._project(features[list(request.lanes)]), strict=True))

@@ -1,6 +1,5 @@
 """Drawing one token per row, each with its own settings and random generator."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from prism_infer.engine.request import Sampling
 from prism_infer.engine.work import Draw, Logits, Work
-from prism_infer.errors import PrismError
 
 
 def draw_tokens(logits: Logits, work: Work) -> list[Draw]:
@@ -18,8 +16,6 @@ def draw_tokens(logits: Logits, work: Work) -> list[Draw]:
     drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], 1).tolist()  # one device read
     draws = [Draw(int(token), logprob) for token, logprob in drawn]
     for index, (draw, sampling) in enumerate(zip(draws, settings, strict=True)):
-        if math.isnan(draw.logprob):
-            raise PrismError("the model's logits are not finite: its weights are damaged or have diverged")
         if sampling.top_logprobs:
             values, ids = logprobs[index].topk(min(sampling.top_logprobs, logprobs.shape[1]))
             draw.top_logprobs = dict(zip(ids.tolist(), values.tolist(), strict=True))

@@ -1,7 +1,7 @@
 """Which requests run in a step, and which wait."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from prism_infer.engine.cache import Cache
 from prism_infer.engine.request import Completion
@@ -18,17 +18,35 @@ class Scheduler:
         self.waiting: deque[Row] = deque()
         self.running: list[Row] = []
 
-    def schedule(self) -> Work:
-        decoding, prefills = list(self.running), []
+    def schedule(self) -> Iterator[Work]:
+        """A step's passes. Answer each with `advance` or `fail` before taking the next."""
+        if self.running:
+            yield Work(list(self.running), is_prefill=False)
         while admitted := self._next_prefill():
             self.running += admitted
-            prefills.append(admitted)
-        return Work(decoding, prefills)
+            yield Work(admitted, is_prefill=True)
+
+    def fail(self, work: Work, error: Exception) -> list[Completion]:
+        """Free the rows, and return the completions that ended. New rows first get another try, one at a time."""
+        staying = len(self.running) - len(work.rows)
+        self._cache.wipe(range(staying, len(self.running)))
+        self._cache.keep(range(staying))
+        del self.running[staying:]
+        if work.is_prefill and len(work.rows) > 1:
+            for row in reversed(work.rows):
+                row.alone = True
+                self.waiting.appendleft(row)
+            return []
+        for row in work.rows:
+            row.fail(error)
+        return [row.completion for row in work.rows]
 
     def advance(self, work: Work, draws: Sequence[Draw]) -> list[Completion]:
         """Give each row its token, free the rows that end, and return the completions that grew."""
         for row, draw in zip(work.rows, draws, strict=True):
             row.append(draw)
+        if failed := [index for index, row in enumerate(self.running) if row.completion.error]:
+            self._cache.wipe(failed)
         self._drop_finished()
         return [row.completion for row in work.rows]
 
@@ -44,6 +62,8 @@ class Scheduler:
         while self.waiting and len(self.running) + len(admitted) < self._max_rows:
             prompts.add(self.waiting[0].request.prompt_ids)
             if len(prompts) > 1 and len(prompts) * max(map(len, prompts)) > PREFILL_TOKENS:
+                break
+            if admitted and (admitted[0].alone or self.waiting[0].alone):
                 break
             admitted.append(self.waiting.popleft())
         return admitted

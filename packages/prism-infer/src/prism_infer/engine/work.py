@@ -1,12 +1,13 @@
 """What passes between the engine's parts in a step: the scheduler's Work, the runner's Logits, the sampler's Draws."""
 
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from prism_infer.engine.request import Completion, Request
+from prism_infer.errors import NotFinite
 from prism_infer.policy.weights import PolicyWeights
 from prism_infer.prompts.text import TextStream
 
@@ -35,10 +36,19 @@ class Row:
             self.generator.manual_seed(sampling.seed % 2**63)
         self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else policy.config.stop_token_ids)}
         self._stream = TextStream(
-            policy.tokenizer, stop=sampling.stop, skip_special_tokens=sampling.skip_special_tokens
+            policy.vocabulary,
+            stop=sampling.stop,
+            skip_special_tokens=sampling.skip_special_tokens,
+            new_turn=request.new_turn,
         )
+        self.alone = False  # whether it failed in a batch, and gets a pass of its own
+
+    def fail(self, error: Exception) -> None:
+        self.completion.error, self.completion.finish_reason = error, "error"
 
     def append(self, draw: Draw) -> None:
+        if math.isnan(draw.logprob):
+            return self.fail(NotFinite())
         completion = self.completion
         completion.token_ids.append(draw.token)
         completion.logprobs.append(draw.logprob)
@@ -58,14 +68,10 @@ class Row:
 
 @dataclass(frozen=True)
 class Work:
-    """The rows that are in the cache already, in its order, and the new ones, in a batch per forward pass."""
+    """One forward pass: the rows that are in the cache, in its order, or a batch of new ones."""
 
-    decoding: list[Row]
-    prefills: list[list[Row]]
-
-    @cached_property
-    def rows(self) -> list[Row]:
-        return [*self.decoding, *(row for batch in self.prefills for row in batch)]
+    rows: list[Row]
+    is_prefill: bool
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "prism"
+_UNSUPPORTED = ("softcap", "s_aux", "position_bias", "head_mask")
 
 
 class Layout(Protocol):
@@ -33,6 +34,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if prism_layout is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    if extras := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+        raise NotImplementedError(f"a layout has no {extras[0]}")
     layer: Any = module.layer_idx
     return prism_layout.attend(layer, query, key, value, options.get("scaling")), None
 

@@ -4,7 +4,7 @@ A model's features are what its branches are mixed in: the last hidden state if 
 """
 
 from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from prism_infer.model.attention import IMPLEMENTATION, Layout
 
@@ -14,8 +14,9 @@ def folds(model: PreTrainedModel) -> bool:
     return bool(model.config._attn_implementation == IMPLEMENTATION)
 
 
-def context_length(config: PreTrainedConfig) -> int | None:
-    return getattr(config.get_text_config(), "max_position_embeddings", None)
+def pads(model: PreTrainedModel) -> bool:
+    """Whether plain rows of different lengths can share a batch. A recurrent state would read the padding."""
+    return getattr(model, "prism_path", None) == "padded rows"
 
 
 def hidden_states(model: PreTrainedModel, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
@@ -35,8 +36,10 @@ def project(model: PreTrainedModel, features: Tensor) -> Tensor:
 
 
 def kv_shape(model: PreTrainedModel) -> tuple[int, int, int]:
-    """Layers, key heads and head size."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return config.num_hidden_layers, heads, size
+    """Layers, key heads and head size: exact if the model folds, and otherwise an estimate."""
+    if folds(model):
+        return model.prism_kv_shape
+    config = {name: size for name, size in model.config.get_text_config().to_dict().items() if isinstance(size, int)}
+    width, heads = model.get_input_embeddings().weight.shape[1], config.get("num_attention_heads") or 1
+    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 1)
+    return layers, config.get("num_key_value_heads") or heads, config.get("head_dim") or width // heads

@@ -3,21 +3,27 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file, logging
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.files import Location
-from prism_infer.model.attention import IMPLEMENTATION
 
 Device = torch.device | str | None
 DType = torch.dtype | str | None
-
-# Tested to have plain causal attention and logits that are linear in the last hidden state.
-FOLDED_TYPES = frozenset({"gpt2", "llama", "mistral", "phi", "qwen2", "qwen3"})
 
 
 def pick_device(device: Device) -> torch.device:
@@ -59,34 +65,39 @@ def load_tokenizer(
         return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 
 
+def refuse_quantized(config: PreTrainedConfig) -> None:
+    if getattr(config, "quantization_config", None):
+        raise PrismError(
+            f"{config.name_or_path or 'the model'} is quantised, and adapters cannot be merged into such weights; "
+            "use its bfloat16 checkpoint"
+        )
+
+
 def load_model(
-    source: Location, *, dtype: torch.dtype, revision: str | None = None, trust_remote_code: bool = False
+    source: Location,
+    *,
+    dtype: torch.dtype,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    text_only: bool = False,
 ) -> PreTrainedModel:
-    """A causal language model on the CPU, frozen, from safetensors only."""
+    """A language model on the CPU, from safetensors only.
+
+    A multimodal one stays whole, so that what is saved from it loads as it does; `text_only` leaves out what it can.
+    """
     logging.disable_progress_bar()
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     with blame(f"cannot load model {str(source)!r} (a folder or a hub id)"):
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source,
-            revision=revision,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+        config = AutoConfig.from_pretrained(source, **options)
+        refuse_quantized(config)
+        if config.is_encoder_decoder:
+            raise PrismError(f"{source} is an encoder-decoder model; use a decoder-only one")
+        multimodal = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not text_only
+        model, report = (AutoModelForImageTextToText if multimodal else AutoModelForCausalLM).from_pretrained(
+            source, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
     if report["missing_keys"]:
         raise PrismError(f"model {str(source)!r} is damaged: it lacks the weight {min(report['missing_keys'])}")
-    return prepare_model(model)
-
-
-def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
-    """Freeze a model, turn dropout off and select its attention."""
-    # cuDNN plans anew for each shape, which is at every token, and its backward pass can give NaN under a mask.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    config = model.config
-    if config.model_type in FOLDED_TYPES and not getattr(config, "sliding_window", None):
-        model.set_attn_implementation(IMPLEMENTATION)
-    elif getattr(config, "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # SDPA cannot soft-cap
     return model.eval().requires_grad_(False)
 
 

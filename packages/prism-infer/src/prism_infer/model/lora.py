@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -22,8 +22,10 @@ def round_unbiased(weight: Tensor, dtype: torch.dtype) -> Tensor:
     A trained change is often under half a bfloat16 step, and rounding to nearest would erase it. The dither is a
     fixed pattern: the result is repeatable, and a value that bfloat16 holds exactly is unchanged.
     """
-    if (weight.dtype, dtype, weight.ndim) != (torch.float32, torch.bfloat16, 2):
+    if (weight.dtype, dtype) != (torch.float32, torch.bfloat16) or weight.ndim < 2:
         return weight.to(dtype)
+    if weight.ndim > 2:
+        return round_unbiased(weight.flatten(0, -2), dtype).view(weight.shape)
     noise = torch.randint(1 << 16, (sum(weight.shape),), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
     rows, columns = noise.to(weight.device).split(list(weight.shape))
     return (
@@ -31,13 +33,20 @@ def round_unbiased(weight: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
+def base_weight(layer: LoraLayer) -> Tensor:
+    """The W that a layer adapts: a linear layer's weight, or a bare parameter such as a stack of experts."""
+    return layer.get_param() if isinstance(layer, ParamWrapper) else layer.get_base_layer().weight
+
+
 @torch.no_grad()
 def merged_weight(layer: LoraLayer, dtype: torch.dtype) -> Tensor:
     """W + scale·B·A, summed in float32."""
+    if isinstance(layer, ParamWrapper):
+        return round_unbiased(base_weight(layer).float() + layer.get_delta_weight("default"), dtype)
     left, right = layer.lora_B["default"].weight.float(), layer.lora_A["default"].weight.float()
     if layer.fan_in_fan_out:
         left, right = right.T, left.T
-    weight = layer.get_base_layer().weight.to(torch.float32, copy=True)
+    weight = base_weight(layer).to(torch.float32, copy=True)
     return round_unbiased(weight.addmm_(left, right, alpha=layer.scaling["default"]), dtype)
 
 
@@ -64,5 +73,5 @@ class Adapter:
         set_peft_model_state_dict(adapted, dict(self.tensors))
         for layer in adapted.modules():
             if isinstance(layer, LoraLayer):
-                layer.get_base_layer().weight.data = merged_weight(layer, model.dtype)
+                base_weight(layer).data = merged_weight(layer, base_weight(layer).dtype)
         return adapted.unload()

@@ -10,7 +10,8 @@ from prism_infer.model.loading import copy_model
 class _Prepacked(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._weight, self.bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 32), linear.bias
+        self.weight, self.bias = linear.weight, linear.bias  # some models read them
+        self._weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 32)
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(inputs, self._weight, self.bias, "none", [], "")

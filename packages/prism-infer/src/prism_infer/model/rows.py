@@ -1,45 +1,76 @@
-"""The fallback for models that do not fold: a plain row per branch, with the model's own attention and logits."""
+"""The general forward pass: a plain row per branch, with the model's own attention and logits."""
 
+import inspect
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from prism_infer.model.packing import Group
+from prism_infer.model.positions import rope_switch
 
 
-def left_pad(prompts: Sequence[Sequence[int]], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Token ids and their attention mask, [prompts,`width` or more] each."""
-    width = max(width, *map(len, prompts))
-    ids = torch.tensor([[0] * (width - len(prompt)) + list(prompt) for prompt in prompts], device=device)
-    starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-    return ids, (torch.arange(width, device=device) >= starts[:, None]).long()
+class Lane(NamedTuple):
+    """Tokens as one branch reads them: its offsets go on the last P of the first `prompt_length`."""
+
+    ids: tuple[int, ...]
+    prompt_length: int
+    branch: int
 
 
-def positions_of(mask: Tensor) -> Tensor:
-    return (mask.cumsum(1) - 1).clamp(min=0)
+def lay_out(lanes: Sequence[Lane], offsets: Tensor, *, pad_left: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Token ids and their attention mask, [lanes,T] each, and what is added to their embeddings, [lanes,T,D]."""
+    prefix_length, width = offsets.shape[1], max(len(lane.ids) for lane in lanes)
+    starts = [width - len(lane.ids) if pad_left else 0 for lane in lanes]
+    rows = [[0] * at + [*lane.ids] + [0] * (width - at - len(lane.ids)) for lane, at in zip(lanes, starts, strict=True)]
+    facts = [(at, len(lane.ids), lane.prompt_length, lane.branch) for lane, at in zip(lanes, starts, strict=True)]
+    start, length, prompt_length, branch = torch.tensor(facts, device=offsets.device).T[..., None]
+    position = torch.arange(width, device=offsets.device) - start
+    mask = (position >= 0) & (position < length)
+    slot = position - (prompt_length - prefix_length)
+    slot = torch.where(mask & (slot >= 0) & (slot < prefix_length), slot, prefix_length)  # which adds nothing
+    table = F.pad(offsets, (0, 0, 0, 1)).flatten(0, 1)
+    shifts = table.index_select(0, (branch * (prefix_length + 1) + slot).flatten()).unflatten(0, slot.shape)
+    return torch.tensor(rows, device=offsets.device), mask.long(), shifts
+
+
+def call_model(model: PreTrainedModel, ids: Tensor, shifts: Tensor | None, **options: Any) -> Any:
+    """The model's output, with `shifts` added to its embeddings. Options that it does not name are left out.
+
+    It is given ids and not embeddings, since some models look ids up in further tables, or scale only what they embed.
+    """
+
+    def shift(_module: Any, _inputs: Any, embeddings: Tensor) -> Tensor:
+        fits = shifts is not None and embeddings.shape == shifts.shape
+        return (embeddings + shifts).to(embeddings.dtype) if fits else embeddings  # type: ignore[operator]
+
+    named = inspect.signature(model.forward).parameters
+    with model.get_input_embeddings().register_forward_hook(shift):
+        return model(input_ids=ids, **{name: value for name, value in options.items() if name in named})
 
 
 def rows_forward(model: PreTrainedModel, groups: Sequence[Group], offsets: Tensor) -> Tensor:
-    """The logits that predict each completion token, under each branch's offsets [K,P,D]. -> [K,tokens,V]."""
-    branches, prefix_length, _ = offsets.shape
-    device = offsets.device
-    prompts = [group.prompt_ids for group in groups for _ in group.completions]
-    completions = [torch.tensor(ids, device=device) for group in groups for ids in group.completions]
-    ids, mask = left_pad(prompts, prefix_length, device)
-    tokens = pad_sequence(completions, batch_first=True)
-    real = pad_sequence([torch.ones_like(ids) for ids in completions], batch_first=True)
-    shifts = F.pad(offsets, (0, 0, ids.shape[1] - prefix_length, tokens.shape[1] - 1))
-    embeddings = model.get_input_embeddings()(torch.cat([ids, tokens[:, :-1]], 1))
-    mask = torch.cat([mask, real[:, 1:]], 1).repeat(branches, 1)
-    logits = model(
-        inputs_embeds=(embeddings + shifts[:, None]).to(embeddings.dtype).flatten(0, 1),
-        attention_mask=mask,
-        position_ids=positions_of(mask),
-        use_cache=False,
-        logits_to_keep=tokens.shape[1],
-    ).logits[:, -tokens.shape[1] :]
-    return logits.unflatten(0, (branches, -1))[:, real.bool()]
+    """The logits that predict each completion token, under each branch's offsets [K,P,D]. -> [K,tokens,V].
+
+    Padding goes on the right, where no causal model reads it.
+    """
+    pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
+    lanes = [Lane((*prompt, *reply[:-1]), len(prompt), k) for k in range(len(offsets)) for prompt, reply in pairs]
+    ids, mask, shifts = lay_out(lanes, offsets, pad_left=False)
+    first, width = min(len(prompt) for prompt, _ in pairs) - 1, ids.shape[1]
+
+    def logits_between(start: int, end: int) -> Tensor:
+        output = call_model(model, ids[:, :end], shifts[:, :end], use_cache=False, logits_to_keep=end - start)
+        return output.logits[:, start - end :]
+
+    switch = rope_switch(model.config)
+    if switch and first < switch < width:  # the earlier tokens were sampled at the short frequencies
+        logits = torch.cat([logits_between(first, switch), logits_between(switch, width)], 1)
+    else:
+        logits = logits_between(first, width)
+    starts = ids.new_tensor([[len(prompt) - 1] for prompt, _ in pairs])
+    predicts = (torch.arange(first, width, device=ids.device) >= starts) & mask[: len(pairs), first:].bool()
+    return logits.unflatten(0, (len(offsets), -1))[:, predicts]

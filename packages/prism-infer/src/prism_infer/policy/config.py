@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Mapping, Sequence
 from numbers import Real
+from pathlib import PurePath
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prism_infer.errors import PrismError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DEFAULT_GAMMA = 0.05  # the paper's
 MAX_GAMMA = 100.0
 MAX_STRENGTH = 100.0
@@ -34,6 +35,7 @@ class Preset(_Frozen):
     weights: dict[str, float]
     gamma: float
     strength: float = 1.0
+    confirmed_at_step: int | None = None  # the `step` of the policy on which `tune` measured it
 
 
 def make_branches(rewards: Sequence[str], *, shared: bool = False, negative: bool = True) -> tuple[Branch, ...]:
@@ -88,6 +90,10 @@ class PolicyConfig(_Frozen):
     format_version: int = FORMAT_VERSION
     base_model: str
     base_revision: str | None = None
+    base_fingerprint: str | None = None  # of a local model's weights
+    text_only_base: bool = False  # the adapter fits the language part of a multimodal model, loaded alone
+    step: int | None = None  # of the run that trained it
+    tools_column: str | None = "tools"  # where a data set's rows have the tools for their prompt
     branches: tuple[Branch, ...] = Field(min_length=1)
     prefix_length: int = Field(ge=1)
     prefix_scale: float
@@ -106,6 +112,8 @@ class PolicyConfig(_Frozen):
         expected = make_branches(self.rewards, shared=shared, negative=self.has_negative)
         if self.branches != expected:
             raise PrismError("branches must be one per reward or one shared, then at most one negative")
+        if outside := [name for name in self.files if PurePath(name).is_absolute() or ".." in PurePath(name).parts]:
+            raise PrismError(f"a policy's files must lie in its folder, and {outside[0]!r} does not")
         if len(self.inserted_ids) not in (0, self.prefix_length):
             raise PrismError("inserted_ids must be empty or as long as the prefix")
         for preset in [None, *self.presets]:
@@ -120,6 +128,10 @@ class PolicyConfig(_Frozen):
     @property
     def has_negative(self) -> bool:
         return self.branches[-1].role == "negative"
+
+    def all_on(self, reward: str) -> dict[str, float]:
+        """The weights at that reward's own end."""
+        return {name: float(name == reward) for name in self.rewards}
 
     def coefficients(
         self, weights: Weights = None, gamma: float | None = None, strength: float | None = None

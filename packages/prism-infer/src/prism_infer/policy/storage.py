@@ -8,11 +8,18 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from prism_infer.errors import PrismError, blame
-from prism_infer.files import Location, write_atomically
+from prism_infer.files import Location, check_unused, write_atomically
 from prism_infer.policy.config import FORMAT_VERSION, PolicyConfig, Preset
 
 CONFIG = "prism_config.json"
 PREFIXES = "prefixes.safetensors"
+
+_STAGING = ".saving-"
+_PREFERRED = (
+    "adapter_config.json",
+    "model.safetensors",
+    "chat_template.jinja",
+)  # by transformers, to what else is there
 
 
 def locate(source: Location, *, revision: str | None = None) -> Path:
@@ -28,10 +35,12 @@ def locate(source: Location, *, revision: str | None = None) -> Path:
             )
     if (folder / "run.json").is_file() and not (folder / "policy").is_dir():
         raise PrismError(f"the run in {folder} has not saved a policy yet; train or resume it first")
-    return folder / "policy" if (folder / "policy").is_dir() and not (folder / CONFIG).exists() else folder
+    own = (folder / CONFIG).exists() and not (folder / "run.json").is_file()
+    return folder / "policy" if (folder / "policy").is_dir() and not own else folder
 
 
-def read_config(folder: Path) -> PolicyConfig:
+def read_config(folder: Path, *, whole: bool = True) -> PolicyConfig:
+    """With `whole`, every file that it lists must be there."""
     if not (folder / CONFIG).is_file():
         raise PrismError(f"{folder} has no {CONFIG}; give a run folder or a saved policy")
     with blame(f"{folder / CONFIG} is damaged"):
@@ -41,10 +50,16 @@ def read_config(folder: Path) -> PolicyConfig:
                 f"{folder / CONFIG} has format_version {version!r}, and this release reads 1 to {FORMAT_VERSION}; "
                 "upgrade prism-infer if the policy is newer"
             )
-        # Version 2 added inserted_ids and the strengths, whose defaults are what version 1 did.
+        if version < 3:  # the other fields that came later default to what earlier versions did
+            step = folder / ".step"
+            fields |= {
+                "text_only_base": True,
+                "tools_column": None,
+                "step": step.read_text() if step.exists() else None,
+            }
         config = PolicyConfig.model_validate(fields | {"format_version": FORMAT_VERSION})
     # Without its chat template, say, a policy would load and answer differently.
-    for name in config.files:
+    for name in config.files if whole else ():
         if not (folder / name).is_file() or not (folder / name).stat().st_size:
             raise PrismError(f"the policy in {folder} is damaged: {name} is missing or empty; copy the whole folder")
     return config
@@ -55,23 +70,32 @@ def write_config(folder: Path, config: PolicyConfig) -> None:
 
 
 def write_policy(folder: Path, config: PolicyConfig, write_files: Callable[[Path], None]) -> None:
-    """Write everything beside the old files first, so that a failed save leaves them whole."""
+    """Into a new or empty folder, or over a policy. The old files stay until the new ones are whole."""
+    ours = _replaceable_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / CONFIG).exists() and any(
-        (folder / name).exists() for name in ("config.json", "adapter_config.json")
-    ):
-        raise PrismError(f"{folder} holds a model that is not a policy; choose another folder")
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=_STAGING) as name:
         staging = Path(name)
         write_files(staging)
         files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+        if foreign := [file for file in (*files, *_PREFERRED) if file not in ours and (folder / file).exists()]:
+            raise PrismError(f"{folder / foreign[0]} is no part of the policy there; move it or choose another folder")
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
             (staging / file).replace(folder / file)
     write_config(folder, config.model_copy(update={"files": tuple(files)}))
-    # transformers prefers these to whatever else is there, so an earlier save's must not remain.
-    for stale in {"adapter_config.json", "model.safetensors", "chat_template.jinja"} - set(files):
+    for stale in ours - set(files):
         (folder / stale).unlink(missing_ok=True)
+
+
+def _replaceable_files(folder: Path) -> set[str]:
+    place = folder.resolve()
+    runs = [place, *([place.parent, place.parent.parent.parent] if place.name == "policy" else [])]
+    if (folder / CONFIG).exists() and not any((run / "run.json").exists() for run in runs):
+        return set(read_config(folder, whole=False).files)
+    if (folder / CONFIG).exists() or (folder / "run.json").exists():
+        raise PrismError(f"{folder} belongs to a training run, which will write there again; choose another folder")
+    check_unused(folder, besides=[f"{_STAGING}*"])
+    return set()
 
 
 def save_preset(source: Location, name: str, preset: Preset) -> None:

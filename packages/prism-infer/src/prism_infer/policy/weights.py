@@ -1,5 +1,6 @@
 """A backbone, its branches' offsets and its tokenizer: making, loading and saving them."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,13 +21,18 @@ from prism_infer.model.loading import (
     load_tokenizer,
     pick_device,
     pick_dtype,
-    prepare_model,
     source_name,
 )
 from prism_infer.model.lora import ADAPTER_WEIGHTS, Adapter
+from prism_infer.model.paths import prepare_model
+from prism_infer.policy.base import find_base, weights_fingerprint
 from prism_infer.policy.config import PolicyConfig, make_branches
+from prism_infer.policy.export import save_model
 from prism_infer.policy.storage import PREFIXES, locate, read_config, write_policy
 from prism_infer.prompts.encoding import closing_length, newline_id, stop_token_ids
+from prism_infer.prompts.vocabulary import Vocabulary
+
+logger = logging.getLogger("prism")
 
 
 @dataclass(eq=False)
@@ -41,6 +47,7 @@ class PolicyWeights:
     tokenizer: PreTrainedTokenizerBase = field(repr=False)
     config: PolicyConfig
     offsets: Tensor = field(repr=False)
+    vocabulary: Vocabulary = field(repr=False)
     adapter: Adapter | None = field(default=None, repr=False)
 
     @classmethod
@@ -57,7 +64,7 @@ class PolicyWeights:
 
         With `insert_prefix` the prefix is new positions after the prompt, which start as newlines, as in the paper.
         """
-        plain = rewards is None
+        plain, vocabulary = rewards is None, Vocabulary(tokenizer)
         prefix_length = prefix_length or (1 if plain or insert_prefix else closing_length(tokenizer))
         branches = make_branches(rewards or [], shared=plain, negative=not plain)
         table = model.get_input_embeddings().weight
@@ -71,7 +78,7 @@ class PolicyWeights:
             default_weights={name: 1 / len(rewards or []) for name in rewards or []},
         )
         offsets = torch.zeros(len(branches), config.prefix_length, table.shape[1], device=table.device)
-        return cls(prepare_model(model), tokenizer, config, offsets)
+        return cls(prepare_model(model), tokenizer, config, offsets, vocabulary)
 
     @classmethod
     def from_base(
@@ -85,6 +92,7 @@ class PolicyWeights:
         prefix_length: int | None = None,
         insert_prefix: bool = False,
         trust_remote_code: bool = False,
+        text_only: bool = False,
     ) -> Self:
         """An untrained policy, which decodes exactly as the base model does unless its prefix is inserted."""
         device = pick_device(device)
@@ -92,7 +100,7 @@ class PolicyWeights:
             "revision": exact_revision(model_id, revision),
             "trust_remote_code": trust_remote_code,
         }
-        model = load_model(model_id, dtype=pick_dtype(dtype, device), **options).to(device)
+        model = load_model(model_id, dtype=pick_dtype(dtype, device), text_only=text_only, **options).to(device)
         policy = cls.from_model(
             model,
             load_tokenizer(model_id, **options),
@@ -100,7 +108,8 @@ class PolicyWeights:
             prefix_length=prefix_length,
             insert_prefix=insert_prefix,
         )
-        policy.config = policy.config.model_copy(update={"base_revision": options["revision"]})
+        base = {"base_revision": options["revision"], "base_fingerprint": weights_fingerprint(model_id)}
+        policy.config = policy.config.model_copy(update=base | {"text_only_base": text_only})
         return policy
 
     @classmethod
@@ -124,18 +133,27 @@ class PolicyWeights:
         tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
         adapter = None
         if ADAPTER_WEIGHTS in config.files:
+            base, pinned = find_base(config, folder, base_model)
+            model = load_model(
+                base, dtype=dtype, revision=pinned, trust_remote_code=trust_remote_code, text_only=config.text_only_base
+            )
             with blame(f"the adapter in {folder} is damaged"):
                 adapter = Adapter.load(folder)
-                base, pinned = (base_model, None) if base_model else (config.base_model, config.base_revision)
-                model = adapter.merge_into(
-                    load_model(base, dtype=dtype, revision=pinned, trust_remote_code=trust_remote_code)
-                )
+                model = adapter.merge_into(model)
         else:
             model = load_model(folder, dtype=dtype, trust_remote_code=trust_remote_code)
         expected = [len(config.branches), config.prefix_length, model.get_input_embeddings().weight.shape[1]]
         if list(offsets.shape) != expected or not offsets.isfinite().all():
             raise PrismError(f"{folder / PREFIXES} is damaged: it must hold finite offsets of shape {expected}")
-        return cls(prepare_model(model).to(device), tokenizer, config, offsets.to(device), adapter)
+        for name, preset in config.presets.items():
+            if preset.confirmed_at_step not in (None, config.step):
+                logger.warning(
+                    "The preset %r was confirmed at step %s, and this policy is at step %s; tune it again.",
+                    *(name, preset.confirmed_at_step, config.step),
+                )
+        return cls(
+            prepare_model(model.to(device)), tokenizer, config, offsets.to(device), Vocabulary(tokenizer), adapter
+        )
 
     def save_pretrained(self, folder: Location) -> None:
         def write_files(staging: Path) -> None:
@@ -144,9 +162,9 @@ class PolicyWeights:
             if self.adapter:
                 self.adapter.save(staging)
             else:
-                self.model.save_pretrained(staging)
+                save_model(self.model, self.config, staging)
 
-        write_policy(Path(folder), self.config, write_files)
+        write_policy(Path(folder).expanduser(), self.config, write_files)
 
     @property
     def scaled_offsets(self) -> Tensor:

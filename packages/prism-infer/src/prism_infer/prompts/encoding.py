@@ -1,15 +1,22 @@
 """The one path from a prompt to token ids."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection
+from datetime import datetime
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prism_infer.errors import PrismError, blame
-
-Prompt = str | Sequence[Mapping[str, Any]]
+from prism_infer.prompts.control import ControlTokens
+from prism_infer.prompts.messages import Message, Prompt, Tools, read_messages, read_tools
 
 RAW_PREFIX_LENGTH = 4
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_ROLES = ("system", "user", "assistant", "tool")
+_CONTROL: WeakKeyDictionary[PreTrainedTokenizerBase, ControlTokens] = WeakKeyDictionary()
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -20,38 +27,62 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def encode_prompt(
-    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, tools: Sequence[Mapping[str, Any]] | None = None
+    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, tools: Tools = None, today: datetime | None = None
 ) -> list[int]:
     """A string is one user message, or raw text if the model has no chat template.
 
-    A last message from the assistant is continued, as in TRL.
+    A last message from the assistant is continued, as in TRL. A message's text never becomes a control token.
+
+    Args:
+        today: for templates that print the date. By default it is now.
     """
-    if isinstance(prompt, str):
-        if not tokenizer.chat_template:
-            return encode_text(tokenizer, prompt)
-        prompt = [{"role": "user", "content": prompt}]
-    if not (isinstance(prompt, Sequence) and prompt and all(map(_is_message, prompt))):
-        raise PrismError(f"a prompt is a string or a list of messages with role and content, got {prompt!r:.80}")
+    messages, listed = read_messages(prompt), read_tools(tools)
     if not tokenizer.chat_template:
-        raise PrismError("this model has no chat template; give prompts as plain strings")
-    messages: list[Any] = list(prompt)
-    continued = messages[-1]["role"] == "assistant"
+        if isinstance(prompt, str) and not listed:
+            return encode_text(tokenizer, prompt)
+        raise PrismError("this model has no chat template; give prompts as plain strings, without tools")
+    control = _control_of(tokenizer)
     with blame("the chat template cannot render the prompt"):
-        text = tokenizer.apply_chat_template(
-            [dict(message) for message in messages],
-            tools=tools,
-            tokenize=False,
-            add_generation_prompt=not continued,
-            continue_final_message=continued,
+        messages = control.shield(messages)
+        text = _render(tokenizer, messages, control.shield(listed), today)
+        if listed and text == _render(tokenizer, messages, None, today):
+            raise PrismError("this model's chat template ignores tools; describe them in a system message instead")
+    for message in messages:
+        if message["role"] not in _ROLES and message["content"].strip() not in text:
+            raise PrismError(f"this model's chat template drops messages of the role {message['role']!r:.40}")
+    with blame("cannot tokenize the prompt"):
+        return control.encode(text)
+
+
+def encode_reply(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
+    """A reply as the model would write it, without the token that ends it."""
+    control = _control_of(tokenizer)
+    with blame("cannot tokenize the reply"):
+        return control.encode(control.shield(text))
+
+
+def starts_turn(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> bool:
+    """Whether the reply is a message of its own, and does not continue the prompt's text."""
+    return bool(tokenizer.chat_template) and (isinstance(prompt, str) or prompt[-1]["role"] != "assistant")
+
+
+def _control_of(tokenizer: PreTrainedTokenizerBase) -> ControlTokens:
+    if tokenizer not in _CONTROL:
+        tokenizer("")  # this turns off any truncation or padding that tokenizer.json asks for
+        _CONTROL[tokenizer] = ControlTokens(tokenizer)
+    return _CONTROL[tokenizer]
+
+
+def _render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], tools: Any, today: datetime | None) -> str:
+    template = tokenizer.get_chat_template(tools=tools)
+    if today:  # a template's arguments cannot be functions
+        template = _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
+    options = {"tools": tools, "chat_template": template}
+    continued = messages[-1]["role"] == "assistant"
+    return str(
+        tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=not continued, continue_final_message=continued, **options
         )
-        return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
-
-
-def _is_message(message: Any) -> bool:
-    return (
-        isinstance(message, Mapping)
-        and isinstance(message.get("role"), str)
-        and (isinstance(message.get("content"), str) or bool(message.get("tool_calls")))
     )
 
 
@@ -78,3 +109,16 @@ def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
         ids = getattr(source, "eos_token_id", None)
         found.update([ids] if isinstance(ids, int) else ids or [])
     return tuple(sorted(found))
+
+
+def turn_end_id(tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) -> int:
+    """Of `stop_ids`, the one with which the chat template ends the assistant's turn; or else the tokenizer's."""
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
+        after = str(tokenizer.apply_chat_template(turns, tokenize=False)).rpartition("\N{SECTION SIGN}")[2]
+        for token in tokenizer(after, add_special_tokens=False)["input_ids"]:
+            if token in stop_ids:
+                return int(token)
+    if not stop_ids:
+        raise PrismError("this model has no end-of-sequence token; set eos_token in its tokenizer")
+    return int(tokenizer.eos_token_id if tokenizer.eos_token_id in stop_ids else min(stop_ids))

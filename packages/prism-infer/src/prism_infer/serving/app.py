@@ -59,7 +59,7 @@ def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIR
             raise HTTPException(400, summary(error)) from None
         if len(requests) > worker.capacity:
             raise HTTPException(400, f"this server holds at most {worker.capacity} completions; ask for fewer")
-        return JobResponse(worker, requests, body, Reply(name, body, requests, policy.tokenizer))
+        return JobResponse(worker, requests, body, Reply(name, body, requests, policy.vocabulary))
 
     api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
 
@@ -77,7 +77,7 @@ def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIR
             "rewards": policy.config.rewards,
             "has_negative": policy.config.has_negative,
             "chat": bool(policy.tokenizer.chat_template),
-            **policy.config.model_dump(include={"default_weights", "gamma", "strength", "presets"}),
+            **policy.config.model_dump(include={"default_weights", "gamma", "strength", "presets", "step"}),
         }
         model = {"id": name, "object": "model", "created": started, "owned_by": "prism"}
         return {"object": "list", "data": [model | {"max_model_len": limits.max_model_len, "prism": steering}]}
@@ -99,6 +99,8 @@ def make_app(worker: Worker, metrics: Metrics, name: str, api_key: str | None, l
     async def health() -> dict[str, str]:
         if not worker.thread.is_alive():
             raise HTTPException(503, "the engine has stopped")
+        if worker.trouble:
+            raise HTTPException(503, "the engine cannot decode; the server's log has the cause")
         return {"status": "ok"}
 
     @app.get("/metrics")

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
-from transformers import PreTrainedTokenizerBase
-
 from prism_infer.engine.request import Request
+from prism_infer.prompts.text import TextStream, opened_thought
+from prism_infer.prompts.vocabulary import Vocabulary
 from prism_infer.serving.schemas import ChatBody, CompletionBody
 from prism_infer.serving.tool_calls import before_calls, split_calls
 from prism_infer.serving.worker import Progress
@@ -20,16 +19,17 @@ Json = dict[str, Any]
 class _Choice:
     """Turns progress into what has not been sent yet. A whole reply is the case of nothing sent."""
 
-    def __init__(self, index: int, body: ChatBody | CompletionBody, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._index, self._body, self._tokenizer = index, body, tokenizer
-        self._pieces = DecodeStream(skip_special_tokens=False)
+    def __init__(self, index: int, body: ChatBody | CompletionBody, request: Request, vocabulary: Vocabulary) -> None:
+        self._index, self._body, self._vocabulary = index, body, vocabulary
+        self._opening = opened_thought(vocabulary, request.prompt_ids)
+        self._pieces = TextStream(vocabulary, skip_special_tokens=False, new_turn=request.new_turn)
         self._sent_chars = self._offset = self.sent_tokens = 0
 
     def advance(self, progress: Progress) -> Json:
         body, text, reason = self._body, progress.text, progress.finish_reason
         calls: list[Json] = []
-        if isinstance(body, ChatBody) and body.tools and body.tool_choice == "auto":
-            text, calls = split_calls(text) if reason else (before_calls(text), [])
+        if isinstance(body, ChatBody) and body.active_tools:
+            text, calls = split_calls(text, self._opening) if reason else (before_calls(text, self._opening), [])
         fresh, first = text[self._sent_chars :], self.sent_tokens == 0
         choice: Json = {"index": self._index, "finish_reason": "tool_calls" if calls and reason == "stop" else reason}
         choice |= self._token_fields(progress, range(self.sent_tokens, progress.tokens))
@@ -48,16 +48,10 @@ class _Choice:
         if not (wanted or body.explain):
             return fields
         # A character that spans tokens goes with the last of them, so that the pieces add up to the text.
-        pieces = [
-            self._pieces.step(self._tokenizer.backend_tokenizer, completion.token_ids[i]) or "" for i in positions
-        ]
+        tokens, spelling = [completion.token_ids[i] for i in positions], self._vocabulary.spelling
+        pieces = [self._pieces.push(token) for token in tokens]
         logprobs = [completion.logprobs[i] for i in positions]
-        tops = [
-            [(self._tokenizer.decode([token]), value) for token, value in completion.top_logprobs[i].items()]
-            if completion.top_logprobs
-            else []
-            for i in positions
-        ]
+        tops = [list(completion.top_logprobs[i].items()) if completion.top_logprobs else [] for i in positions]
         if body.explain:
             fields["explain"] = [
                 {"token": piece, "logprob": completion.logprobs[i], "branches": completion.branch_logprobs[i]}
@@ -66,24 +60,25 @@ class _Choice:
         if wanted and isinstance(body, ChatBody):
             fields["logprobs"] = {
                 "content": [
-                    _entry(piece, logprob) | {"top_logprobs": [_entry(*pair) for pair in top]}
-                    for piece, logprob, top in zip(pieces, logprobs, tops, strict=True)
+                    self._entry(token, logprob) | {"top_logprobs": [self._entry(*pair) for pair in top]}
+                    for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
                 ]
             }
         elif wanted:
             *offsets, self._offset = accumulate(map(len, pieces), initial=self._offset)
-            tables = [dict(reversed(top)) for top in tops]  # where two tokens read alike, the likelier stays
+            # Where two tokens read alike, the likelier stays.
+            tables = [{spelling(token): logprob for token, logprob in reversed(top)} for top in tops]
             fields["logprobs"] = {
-                "tokens": pieces,
+                "tokens": list(map(spelling, tokens)),
                 "token_logprobs": logprobs,
                 "top_logprobs": tables,
                 "text_offset": offsets,
             }
         return fields
 
-
-def _entry(token: str, logprob: float) -> Json:
-    return {"token": token, "logprob": logprob, "bytes": list(token.encode())}
+    def _entry(self, token: int, logprob: float) -> Json:
+        vocabulary = self._vocabulary
+        return {"token": vocabulary.spelling(token), "logprob": logprob, "bytes": list(vocabulary.bytes_of(token))}
 
 
 class Reply:
@@ -92,10 +87,10 @@ class Reply:
         name: str,
         body: ChatBody | CompletionBody,
         requests: Sequence[Request],
-        tokenizer: PreTrainedTokenizerBase,
+        vocabulary: Vocabulary,
     ) -> None:
         chat = isinstance(body, ChatBody)
-        self._choices = [_Choice(index, body, tokenizer) for index in range(len(requests))]
+        self._choices = [_Choice(index, body, request, vocabulary) for index, request in enumerate(requests)]
         self._prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: body.n])
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",

@@ -2,17 +2,22 @@
 
 import asyncio
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from prism_infer.engine.request import Request
 from prism_infer.serving.replies import Reply
 from prism_infer.serving.schemas import Body
 from prism_infer.serving.worker import Job, QueueFull, Worker
+
+logger = logging.getLogger("prism")
+
+SEND_TIMEOUT_S = 60  # a client that reads nothing for this long is dropped
 
 _FAILED = "decoding failed; try again"
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -36,14 +41,21 @@ class JobResponse(Response):
             job = self._worker.submit(self._requests)
         except QueueFull:
             raise HTTPException(429, "the queue is full; try again shortly", {"Retry-After": "1"}) from None
+
+        async def timely(message: Message) -> None:
+            async with asyncio.timeout(SEND_TIMEOUT_S):
+                await send(message)
+
         answer = asyncio.ensure_future(
-            self._stream(job, send) if self._body.stream else self._whole(job, scope, receive, send)
+            self._stream(job, timely) if self._body.stream else self._whole(job, scope, receive, timely)
         )
         left = asyncio.ensure_future(receive())  # the body has been read, so the next message is a disconnect
         try:
             await asyncio.wait([answer, left], return_when=asyncio.FIRST_COMPLETED)
             if answer.done():
                 answer.result()
+        except TimeoutError:
+            logger.warning("Dropped a client that read nothing for %d s", SEND_TIMEOUT_S)
         finally:
             answer.cancel()
             left.cancel()

@@ -66,34 +66,14 @@ class CompletionBody(Body):
     logprobs: TopCount | None = None
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class Function(BaseModel):
-    name: str
-    arguments: str
-
-
-class ToolCall(BaseModel):
-    id: str | None = None
-    type: Literal["function"] = "function"
-    function: Function
-
-
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
-    name: str | None = None
-    tool_calls: list[ToolCall] | None = None
-    tool_call_id: str | None = None
-
-
 class ChatBody(Body):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[dict[str, Any]] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tools: list[dict[str, Any]] = []
     tool_choice: Literal["auto", "none"] = "auto"
+
+    @property
+    def active_tools(self) -> list[dict[str, Any]]:
+        return self.tools if self.tool_choice == "auto" else []

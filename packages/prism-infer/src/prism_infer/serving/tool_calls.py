@@ -1,59 +1,66 @@
-"""Tool calls between the API's form and the model's `<tool_call>` blocks."""
+"""Reading the `<tool_call>` blocks that follow a reply's thought."""
 
 import json
+import re
 import uuid
 from typing import Any
 
-from prism_infer.errors import blame
-from prism_infer.serving.schemas import Message
+from prism_infer.prompts.text import THOUGHT_TAG
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 
+_THOUGHT = re.compile(rf"\s*{THOUGHT_TAG}")
+_SPACE = re.compile(r"\s*")
 
-def template_message(message: Message) -> dict[str, Any]:
-    """As chat templates expect it: content is one string, and a call's arguments are an object."""
-    fields = message.model_dump(exclude_none=True)
-    content = message.content or ""
-    fields["content"] = content if isinstance(content, str) else "\n".join(part.text for part in content)
-    fields["role"] = "system" if message.role == "developer" else message.role
-    for call in fields.get("tool_calls", []):
-        with blame("a tool call's arguments must be JSON"):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-    return fields
+Call = dict[str, Any]
 
 
-def before_calls(text: str) -> str:
-    """The part of an unfinished reply that is certain to be content."""
-    head = text.partition(OPEN)[0]
-    held = next((size for size in range(len(OPEN) - 1, 0, -1) if head == text and text.endswith(OPEN[:size])), 0)
-    return head[: len(head) - held]
+def _split_thought(text: str, opening: str) -> tuple[str, str]:
+    """The thought with its tags, and the rest. One that is not closed is all of the text."""
+    if started := _THOUGHT.match(opening or text):
+        thought, closing, rest = text.partition(f"</{started[1]}>")
+        return thought + closing, rest
+    return "", text
 
 
-def _calls_in(block: str) -> list[dict[str, Any]]:
-    """Qwen writes one object per block with `arguments`; ToolRL writes one per line with `parameters`."""
-    calls = []
-    while block := block.strip():
+def before_calls(text: str, opening: str = "") -> str:
+    """The part of an unfinished reply that is certain to be content. `opening` is a thought's tag in the prompt."""
+    thought, rest = _split_thought(text, opening)
+    head = rest.partition(OPEN)[0]
+    held = next((size for size in range(len(OPEN) - 1, 0, -1) if head == rest and rest.endswith(OPEN[:size])), 0)
+    return thought + head[: len(head) - held]
+
+
+def split_calls(text: str, opening: str = "") -> tuple[str, list[Call]]:
+    """A finished reply's content and calls. A block that does not parse stays in the content."""
+    content, rest = _split_thought(text, opening)
+    calls: list[Call] = []
+    done = search_from = 0
+    while (start := rest.find(OPEN, search_from)) >= 0:
+        found, search_from = _read_block(rest, start + len(OPEN))
+        if found:
+            between = rest[done:start]
+            content += between if between.strip() or not calls else ""
+            calls, done = calls + found, search_from
+    return content + (rest[done:] if rest[done:].strip() or not calls else ""), calls
+
+
+def _read_block(text: str, start: int) -> tuple[list[Call], int]:
+    """The calls from `start` on and where their block ends, or none and `start`.
+
+    Qwen writes one object per block with `arguments`; ToolRL writes one per line with `parameters`. The JSON decides
+    where a call ends, since an argument may hold the closing tag.
+    """
+    calls, at = [], start
+    while not text.startswith(CLOSE, at := _SPACE.match(text, at).end()):  # type: ignore[union-attr]
         try:
-            value, end = json.JSONDecoder().raw_decode(block)
+            value, at = json.JSONDecoder().raw_decode(text, at)
         except (ValueError, RecursionError):
-            return []
+            return [], start
         match value:
             case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)}:
-                function = {"name": name, "arguments": json.dumps(given)}
+                function = {"name": name.encode(errors="replace").decode(), "arguments": json.dumps(given)}
                 calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
             case _:
-                return []
-        block = block[end:]
-    return calls
-
-
-def split_calls(text: str) -> tuple[str, list[dict[str, Any]]]:
-    """A finished reply's content and calls. A block that does not parse stays in the content."""
-    content, *pieces = text.split(OPEN)
-    calls = []
-    for piece in pieces:
-        block, closed, after = piece.partition(CLOSE)
-        found = _calls_in(block) if closed else []
-        calls += found
-        content += (after if after.strip() else "") if found else OPEN + piece
-    return content, calls
+                return [], start
+    return calls, at + len(CLOSE)

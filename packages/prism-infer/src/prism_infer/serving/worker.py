@@ -9,10 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from prism_infer.engine.engine import Engine
-from prism_infer.engine.request import Completion, Request
+from prism_infer.engine.request import Completion, Request, Sampling
+from prism_infer.errors import summary
 from prism_infer.serving.metrics import Metrics
 
 logger = logging.getLogger("prism")
+
+RETRY_S = 2  # how often an engine in trouble is tried again
 
 
 class QueueFull(Exception):
@@ -37,6 +40,7 @@ class Job:
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     progress: dict[int, Progress] = field(default_factory=dict)
+    ended: int = 0  # choices that no longer need the engine
     failed: bool = False
     created: float = field(default_factory=time.monotonic)
 
@@ -51,11 +55,17 @@ class Job:
 
 
 class Worker:
-    """`submit` and `release` are called on the event loop, once each per job."""
+    """`submit` and `release` are called on the event loop, once each per job.
+
+    After a failure it decodes a prompt of its own, to tell a bad request from a broken engine. `trouble` is true
+    while that fails too.
+    """
 
     def __init__(self, engine: Engine, max_queue: int, metrics: Metrics) -> None:
         self.engine, self.capacity, self._metrics = engine, engine.max_rows + max_queue, metrics
-        self._admitted = 0
+        self.trouble = False
+        self._jobs: set[Job] = set()
+        self._trial: Completion | None = None
         self._inbox: queue.SimpleQueue[tuple[Job, bool] | None] = queue.SimpleQueue()
         self._owners: dict[Completion, tuple[Job, int]] = {}
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
@@ -63,16 +73,17 @@ class Worker:
         metrics.waiting.set_function(lambda: max(0, len(self._owners) - engine.running))
 
     def submit(self, requests: Sequence[Request]) -> Job:
-        if self._admitted + len(requests) > self.capacity:
+        """A choice holds a place until it ends, however slowly its client reads."""
+        if sum(len(job.requests) - job.ended for job in self._jobs) + len(requests) > self.capacity:
             raise QueueFull
-        self._admitted += len(requests)
         job = Job(requests)
+        self._jobs.add(job)
         self._inbox.put((job, True))
         return job
 
     def release(self, job: Job) -> None:
         """Give up the job's places, and cancel whatever of it is unfinished."""
-        self._admitted -= len(job.requests)
+        self._jobs.remove(job)
         self._inbox.put((job, False))
 
     def stop(self) -> None:
@@ -82,18 +93,22 @@ class Worker:
     def _run(self) -> None:
         while True:
             while not (self.engine.busy and self._inbox.empty()):
-                if (message := self._inbox.get()) is None:
+                try:
+                    message = self._inbox.get(timeout=RETRY_S if self.trouble else None)
+                except queue.Empty:
+                    self._try_engine()
+                    continue
+                if message is None:
                     return
                 self._receive(*message)
-            try:
-                self._publish(self.engine.step())
-            except Exception as error:
-                logger.error("Decoding failed, and the requests in flight with it: %s", type(error).__name__)
-                for job, _ in self._owners.values():
-                    job.failed = True
-                    job.wake()
-                self._owners.clear()
-                self.engine.reset()
+            self._publish(self.engine.step())
+
+    def _try_engine(self) -> None:
+        if self._trial is None:
+            request = Request(
+                (0,), self.engine.policy.config.coefficients(), Sampling(max_new_tokens=2, ignore_eos=True)
+            )
+            self._trial = self.engine.add(request)
 
     def _receive(self, job: Job, wanted: bool) -> None:
         if wanted:
@@ -106,18 +121,28 @@ class Worker:
             self._metrics.completions.labels("cancelled").inc()
 
     def _publish(self, grown: Sequence[Completion]) -> None:
-        self._metrics.completion_tokens.inc(len(grown))
+        for error in {completion.error for completion in grown if completion.error}:
+            logger.error("Decoding failed: %s: %s", type(error).__name__, summary(error), exc_info=error)
         jobs = set()
         for completion in grown:
+            if completion is self._trial:
+                if completion.finish_reason:
+                    self.trouble, self._trial = completion.error is not None, None
+                continue
             job, index = self._owners[completion]
-            job.progress[index] = Progress(
-                completion, completion.text, len(completion.token_ids), completion.finish_reason
-            )
+            if completion.error:
+                job.failed = True
+                self._try_engine()
+            else:
+                self._metrics.completion_tokens.inc()
+                tokens, reason = len(completion.token_ids), completion.finish_reason
+                job.progress[index] = Progress(completion, completion.text, tokens, reason)
             jobs.add(job)
-            if len(completion.token_ids) == 1:
+            if len(completion.token_ids) == 1 and not completion.error:
                 self._metrics.first_token.observe(time.monotonic() - job.created)
             if completion.finish_reason:
                 del self._owners[completion]
+                job.ended += 1
                 self._metrics.completions.labels(completion.finish_reason).inc()
                 self._metrics.latency.observe(time.monotonic() - job.created)
         for job in jobs:

@@ -1,11 +1,21 @@
 """Rewards for multiple-choice questions. `ground_truth` is a letter; `choices`, if present, lists the options."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
-from prism_rewards.convention import Completion, between, bounded, completion_text, ground_truths
+from prism_rewards.convention import (
+    Completion,
+    RewardError,
+    after_thought,
+    between,
+    bounded,
+    ground_truths,
+    whole_replies,
+)
 
 _LABELLED = re.compile(r"\(?([A-Za-z])(?:[).:]+\s*+(.*))?", re.DOTALL)
 _ANSWER_IS = re.compile(r"answer is:?", re.IGNORECASE)
@@ -13,7 +23,18 @@ _ANSWER_IS = re.compile(r"answer is:?", re.IGNORECASE)
 
 def _options(columns: Mapping[str, Any], count: int) -> list[Sequence[str]]:
     rows = columns.get("choices") or [None] * count
-    return [(row["text"] if isinstance(row, Mapping) else row) or [] for row in rows]
+    return [list(map(str, _listed(row))) for row in rows]
+
+
+def _listed(choices: Any) -> Sequence[Any]:
+    """A list, ARC's mapping with `text`, or either as JSON, which is how a CSV cell holds them."""
+    if isinstance(choices, str):
+        with suppress(ValueError):
+            choices = json.loads(choices)
+    listed = choices["text"] if isinstance(choices, Mapping) else choices or []
+    if not isinstance(listed, list | tuple):
+        raise RewardError(f'`choices` must be a list, which in a CSV file is written ["a", "b"]; got {choices!r:.60}')
+    return listed
 
 
 def _letters(options: Sequence[str]) -> list[str]:
@@ -43,9 +64,10 @@ def _stated_answer(reply: str, block_only: bool) -> str:
 def extract_choice(reply: str, options: Sequence[str] = (), *, block_only: bool = False) -> str | None:
     """The letter given in the last answer block, else in `\\boxed{}`, else after a closing "answer is".
 
-    It may be written as `B`, `(B)`, `B. option text` or the option's text. Naming several gives None.
+    Only what follows the thought counts. It may be written as `B`, `(B)`, `B. option text` or the option's text.
+    Naming several gives None.
     """
-    answer = _stated_answer(reply, block_only).strip().removesuffix(".").strip("* ")
+    answer = _stated_answer(after_thought(reply), block_only).strip().removesuffix(".").strip("* ")
     if answer not in _letters(options) and (letter := _by_text(answer, options)):
         return letter
     match = _LABELLED.fullmatch(answer)
@@ -87,16 +109,17 @@ def choice_format(
     Args:
         reasoning_tag: by default either `think` or `reasoning`.
         order_only: the paper's rule: both pairs of tags are there and in order, whatever is in and around them.
-        tag_in_prompt: the chat template opens the reasoning block itself, as R1's does.
+        tag_in_prompt: the chat template opens the reasoning block itself, as R1's does. This is for other trainers;
+            ours says what the template wrote.
         accept_text: an option's text may stand for its letter. Very small models cannot pick letters.
     """
     tags = [reasoning_tag] if reasoning_tag else ["think", "reasoning"]
 
     def passes(reply: str, options: Sequence[str], tag: str) -> bool:
-        whole = (f"<{tag}>" if tag_in_prompt else "") + reply.strip()
+        whole = (f"<{tag}>" if tag_in_prompt and "reply_openings" not in columns else "") + reply.strip()
         return _in_order(whole, tag) if order_only else _well_formed(whole, options, tag, accept_text)
 
-    pairs = zip(map(completion_text, completions), _options(columns, len(completions)), strict=True)
+    pairs = zip(whole_replies(completions, columns), _options(columns, len(completions)), strict=True)
     return [float(any(passes(reply, options, tag) for tag in tags)) for reply, options in pairs]
 
 
@@ -110,9 +133,11 @@ def choice_correctness(
         block_only: the paper's rule: the answer is read from the answer block alone.
     """
     scores: list[float | None] = []
-    rows = zip(completions, ground_truths(columns), _options(columns, len(completions)), strict=True)
-    for completion, gold, options in rows:
+    rows = zip(
+        whole_replies(completions, columns), ground_truths(columns), _options(columns, len(completions)), strict=True
+    )
+    for reply, gold, options in rows:
         letter = str(gold).strip().upper()
-        chosen = extract_choice(completion_text(completion), options, block_only=block_only)
+        chosen = extract_choice(reply, options, block_only=block_only)
         scores.append(float(chosen == letter) if letter in _letters(options) else None)
     return scores

@@ -5,7 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from prism_rewards.convention import Completion, between, bounded, completion_text, ground_truths
+from prism_rewards.convention import (
+    Completion,
+    after_thought,
+    between,
+    bounded,
+    ground_truths,
+    is_still_thinking,
+    whole_replies,
+)
 
 
 class Call(NamedTuple):
@@ -37,15 +45,10 @@ def _strict_calls(text: str) -> list[Call] | None:
     return calls
 
 
-def _after_thought(gold: str) -> str:
-    """A gold thought may mention a tag, which must not count as a block."""
-    return gold.partition("</think>")[2] if "</think>" in gold else gold
-
-
 def _well_formed(reply: str, gold: str) -> bool:
     rest = reply.strip()
     for tag, padding in (("response", ""), ("tool_call", "\n")):
-        if f"<{tag}>" in _after_thought(gold):
+        if f"<{tag}>" in after_thought(gold):
             opening, closing = f"\n<{tag}>{padding}", f"{padding}</{tag}>"
             if reply.count(f"<{tag}>") != 1 or reply.count(f"</{tag}>") != 1 or not rest.endswith(closing):
                 return False
@@ -68,12 +71,12 @@ def _pair_score(gold: Call, call: Call) -> float:
 
 
 def _correctness(reply: str, gold: str) -> float | None:
-    if "<tool_call>" not in _after_thought(gold):
+    if "<tool_call>" not in after_thought(gold):
         return 0.0
-    wanted, unused = _strict_calls(_after_thought(gold)), _strict_calls(reply)
+    wanted, unused = _strict_calls(after_thought(gold)), _strict_calls(reply)
     if wanted is None:
         return None
-    if unused is None:
+    if unused is None or is_still_thinking(reply):
         return -3.0
     total = _jaccard((call.name for call in wanted), (call.name for call in unused))
     for target in wanted:
@@ -87,19 +90,19 @@ def _correctness(reply: str, gold: str) -> float | None:
 @bounded((0, 1))
 def tool_format(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
     """1 if the thought is followed by exactly the blocks that the gold answer has, one newline apart."""
-    pairs = zip(map(completion_text, completions), ground_truths(columns), strict=True)
+    pairs = zip(whole_replies(completions, columns), ground_truths(columns), strict=True)
     return [None if gold is None else float(_well_formed(reply, gold)) for reply, gold in pairs]
 
 
 @bounded((-3, 3))
 def tool_correctness(completions: Sequence[Completion], **columns: Any) -> list[float | None]:
     """Agreement with the gold calls in names, parameters and values: 0 if there are none, None if they are not JSON."""
-    pairs = zip(map(completion_text, completions), ground_truths(columns), strict=True)
+    pairs = zip(whole_replies(completions, columns), ground_truths(columns), strict=True)
     return [None if gold is None else _correctness(reply, gold) for reply, gold in pairs]
 
 
 @bounded((0, 1))
 def tool_length(completions: Sequence[Completion], *, max_words: int = 512, **columns: Any) -> list[float | None]:
     """Words in the last thought, as a share of `max_words`. Longer is better."""
-    thoughts = (between(completion_text(completion), "think", last=True) or "" for completion in completions)
+    thoughts = (between(reply, "think", last=True) or "" for reply in whole_replies(completions, columns))
     return [min(1.0, len(thought.split()) / max_words) for thought in thoughts]

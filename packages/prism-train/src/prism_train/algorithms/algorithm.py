@@ -56,6 +56,10 @@ class Algorithm(ABC):
             [B,G] to train the policy that sampled, or [B,G,K] to train each branch on its own advantage.
         """
 
+    def metrics(self) -> dict[str, float]:
+        """What to log besides, after each call of `advantages`."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """The attributes that last from step to step, for checkpoints: tensors, numbers, strings, lists and dicts."""
         return {}

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from prism_infer.internal import Parser, parse_weights, take
-from prism_rewards.internal import parse_reward_flags
+from prism_train.commands.flags import add_run_flags, rewards_of
 from prism_train.settings.config import RL, TrainConfig, tagged
 from prism_train.settings.distillation import DISTILL_DEFAULTS
 from prism_train.settings.recipe import Data, parse_flags
@@ -22,12 +22,12 @@ def distill(arguments: Sequence[str]) -> None:
     parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset. By default the policy's.")
     parser.add_argument("--gamma", type=float)
     parser.add_argument("--strength", type=float, help="By default the preset's or the policy's.")
-    parser.add_argument("--reward", action="append", help="name=file.py:function, for the report; repeat for each.")
+    add_run_flags(parser)
     parser.add_class_arguments(Data)
     parser.add_class_arguments(TrainConfig, skip={"output_dir", *tagged(RL)})
     parser.set_defaults(DISTILL_DEFAULTS)
     flags = parse_flags(parser, arguments, defaults=False)
-    weights, rewards = parse_weights(flags.get("weights")), parse_reward_flags(flags.get("reward"))
+    weights, rewards = parse_weights(flags.get("weights")), rewards_of(flags)
 
     from prism_train.data.tables import load_data
     from prism_train.jobs import distill as job
@@ -41,6 +41,7 @@ def distill(arguments: Sequence[str]) -> None:
         dataset=dataset,
         eval_dataset=eval_dataset,
         rewards=rewards,
+        base_model=flags.get("base_model"),
         **take(TrainConfig, flags),  # with gamma, which `distill` takes for the teacher
     )
     if os.environ.get("RANK", "0") == "0":

@@ -16,13 +16,15 @@ def evaluate(arguments: Sequence[str]) -> None:
     parser.add_argument("--samples", type=int, default=1, help="Replies per prompt.")
     parser.add_argument("--limit", type=int, help="Use a seeded sample of this many prompts.")
     parser.add_argument("--out", help="A new folder for the results and every reply.")
-    add_trial_flags(parser, dataset_help="By default the runs' held-out prompts.", split="test")
+    add_trial_flags(parser, dataset_help="By default the runs' held-out prompts.")
     flags = parser.read(arguments)
     weights = [parse_weights(text) for text in flags["weights"] or [None]]
 
     from prism_train.jobs import evaluate as job
 
-    options = given(flags, "gamma", "strength", "samples", "limit", "out") | trial_options(flags)
+    options = given(flags, "gamma", "strength", "samples", "limit", "out") | trial_options(
+        flags, ("test", "validation")
+    )
     results = job.evaluate(flags["policies"], weights=weights, **options)
     names, labels = list(results[0].rewards), [_label(result.policy, result.weights) for result in results]
     rows = [

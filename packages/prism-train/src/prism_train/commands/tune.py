@@ -9,6 +9,7 @@ from typing import Any
 from prism_infer import PrismError
 from prism_infer.internal import Parser, given
 from prism_train.commands.flags import add_trial_flags, trial_options
+from prism_train.data.files import HELD_OUT
 from prism_train.display.tables import Table
 
 
@@ -28,7 +29,7 @@ def tune(arguments: Sequence[str]) -> None:
     parser.add_argument("--no_save", action="store_true")
     parser.add_argument("--budget", type=int, help="Rollouts in all, confirmation included; by default 512.")
     parser.add_argument("--plot", help="By default pareto.png in the policy's folder.")
-    add_trial_flags(parser, dataset_help="By default the run's prompts; to calibrate, its held-out ones.", split=None)
+    add_trial_flags(parser, dataset_help="By default the run's prompts; to calibrate, its held-out ones.")
     flags = parser.read(arguments)
     if flags["calibrate"]:
         _calibrate(flags)
@@ -42,7 +43,7 @@ def _calibrate(flags: Mapping[str, Any]) -> None:
 
     from prism_train.jobs.tuning.calibrate import calibrate
 
-    options = given(flags, "budget", "max_strength") | trial_options(flags)
+    options = given(flags, "budget", "max_strength") | trial_options(flags, HELD_OUT)
     result = calibrate(flags["policy"], save=not flags["no_save"], **options)
     rows = [
         [f"{end.strength:g}", end.reward, end.gain or "no score", f"{end.tokens:.1f}", repr(end.example[:120])]
@@ -60,11 +61,13 @@ def _calibrate(flags: Mapping[str, Any]) -> None:
 def _search(flags: Mapping[str, Any]) -> None:
     folder = Path(flags["policy"])
     plot = flags["plot"] or (folder if folder.is_dir() else Path()) / "pareto.png"
+    if not (flags["plot"] or folder.is_dir()) and Path(plot).exists():
+        raise PrismError(f"{plot} exists; say where to draw the front with --plot")
 
     from prism_train.jobs.tuning import tune as job
 
     name = None if flags["no_save"] else flags["name"]
-    options = given(flags, "maximize", "require", "budget", "max_strength") | trial_options(flags)
+    options = given(flags, "maximize", "require", "budget", "max_strength") | trial_options(flags, ("train",))
     outcome = job.tune(flags["policy"], name=name, plot=plot, **options)
     weights = ",".join(f"{reward}={value:g}" for reward, value in outcome.preset.weights.items())
     choice = f"--weights {shlex.quote(weights)} --gamma {outcome.preset.gamma:g} --strength {outcome.preset.strength:g}"
@@ -73,7 +76,14 @@ def _search(flags: Mapping[str, Any]) -> None:
     Table(caption, ["Reward", "On fresh prompts, ± 95%", "n"], rows).show()
     print(f"{outcome.rollouts} rollouts. The front is in {plot}")
     if not outcome.meets_goal:
-        print(f"No weighting was confirmed to meet {' and '.join(flags['require'])}. Nothing was saved.")
+        print(
+            f"No weighting was confirmed to meet {' and '.join(flags['require'])}. Nothing was saved.\n"
+            "The whole 95% interval must clear the bound; more prompts and a larger --budget narrow it."
+        )
         sys.exit(1)
+    if outcome.is_default:
+        print(f"The default weights stay: the best found gains {outcome.gain}, or misses a requirement.")
+    else:
+        print(f"It gains {outcome.gain} over the default weights.")
     if name is not None:
         print(f"Saved as a preset: use --weights {shlex.quote(name)}")

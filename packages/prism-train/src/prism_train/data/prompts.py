@@ -5,13 +5,17 @@ import json
 import logging
 import random
 from array import array
+from collections.abc import Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from typing import Any, Self
 
 from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from prism_infer import Policy, PrismError
-from prism_infer.internal import context_length, encode_prompt
+from prism_infer.internal import context_length, encode_prompt, starts_turn
+from prism_train.data.exact import exactly, table_of
 
 logger = logging.getLogger("prism")
 
@@ -28,34 +32,52 @@ def prompt_limit(model: PreTrainedConfig, new_tokens: int, most: int | None = No
     return min(context - new_tokens, most or context)
 
 
+def _as_json(value: Any) -> str:
+    """For values such as dates, which parquet has. An image's repr would hold its address."""
+    return repr(value) if isinstance(value, bytes | date | time | timedelta | Decimal) else type(value).__name__
+
+
 class Prompts:
     """`numbers` are the usable rows, counted from 0 in the data set as it was given."""
 
     def __init__(
-        self, dataset: Dataset, tokenizer: PreTrainedTokenizerBase, *, max_length: int | None, drop_overlong: bool
+        self,
+        dataset: Dataset,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        max_length: int | None,
+        drop_overlong: bool,
+        tools_column: str | None = None,
+        today: datetime | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise PrismError(f"the data must be a datasets.Dataset (one split), got {type(dataset).__name__}")
         if not len(dataset):
             raise PrismError("the data set is empty")
+        if dataset.format["type"] == "custom":
+            dataset = table_of(list(dataset))  # with its transform applied
         if "prompt" not in dataset.column_names:
             raise PrismError(f"the data set has no column 'prompt', only {dataset.column_names}; rename one")
-        self.dataset = dataset.with_format(None)
+        self.dataset = exactly(dataset)
+        self._continued: set[int] = set()
         self._ids: dict[int, array[int]] = {}
         overlong: dict[int, int] = {}
-        digest = hashlib.sha256()
+        digest, token_digest = hashlib.sha256(), hashlib.sha256()
         for number, row in enumerate(self.dataset):
-            digest.update(json.dumps(row, sort_keys=True, default=lambda value: type(value).__name__).encode())
+            digest.update(json.dumps(row, sort_keys=True, default=_as_json).encode())
             if not row["prompt"] or (isinstance(row["prompt"], str) and row["prompt"].isspace()):
                 raise PrismError(f"row {number} (counting from 0) has an empty prompt; fill or remove it")
             try:
-                ids = encode_prompt(tokenizer, row["prompt"])
+                ids = encode_prompt(tokenizer, row["prompt"], tools=row.get(tools_column), today=today)
             except PrismError as error:
                 raise PrismError(f"row {number}: {error}") from None
+            if not starts_turn(tokenizer, row["prompt"]):
+                self._continued.add(number)
             if max_length is not None and len(ids) > max_length:
                 overlong[number] = len(ids)
             else:
                 self._ids[number] = array("i", ids)
+                token_digest.update(self._ids[number])
         if overlong:
             first = next(iter(overlong))
             problem = (
@@ -68,7 +90,7 @@ class Prompts:
                 )
             logger.warning("%s and were dropped", problem)
         self.numbers = list(self._ids)
-        self.fingerprint = digest.hexdigest()[:16]
+        self.fingerprint, self.token_fingerprint = digest.hexdigest()[:16], token_digest.hexdigest()[:16]
         self._shuffled: tuple[tuple[int, int] | None, list[int]] = (None, [])
 
     @classmethod
@@ -76,11 +98,24 @@ class Prompts:
         cls, dataset: Dataset, policy: Policy, new_tokens: int, *, most: int | None = None, drop_overlong: bool = False
     ) -> Self:
         longest = prompt_limit(policy.model.config, new_tokens + len(policy.config.inserted_ids), most)
-        return cls(dataset, policy.tokenizer, max_length=longest, drop_overlong=drop_overlong)
+        column = policy.config.tools_column
+        return cls(dataset, policy.tokenizer, max_length=longest, drop_overlong=drop_overlong, tools_column=column)
 
     def sample(self, count: int | None) -> list[int]:
         """That many of the usable rows, always the same ones, or all of them."""
         return sorted(random.Random(0).sample(self.numbers, min(count or len(self.numbers), len(self.numbers))))
+
+    def repeated(self, numbers: Sequence[int], times: int) -> list[tuple[int, dict[str, Any]]]:
+        """Those rows with their numbers, each `times` in a row."""
+        return [pair for number in numbers for pair in [(number, self.row(number))] * times]
+
+    def shared_with(self, other: "Prompts") -> int:
+        """How many of the other's prompts are among these."""
+        own = {hash(ids.tobytes()) for ids in self._ids.values()}
+        return sum(hash(ids.tobytes()) in own for ids in other._ids.values())
+
+    def starts_turn(self, number: int) -> bool:
+        return number not in self._continued
 
     def ids(self, number: int) -> tuple[int, ...]:
         return tuple(self._ids[number])

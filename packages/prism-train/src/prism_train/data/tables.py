@@ -1,11 +1,9 @@
 """Reading data sets from files, folders and the hub."""
 
-import glob
-import gzip
-import json
+import inspect
+import logging
 import random
-import re
-import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,45 +13,12 @@ from datasets import Dataset
 from prism_infer import PrismError
 from prism_infer.internal import Location, blame
 from prism_rewards.internal import import_reference
-from prism_train.data.files import FORMATS, check_source, data_files, format_of
+from prism_train.data.exact import exactly, table_of
+from prism_train.data.files import HELD_OUT, check_source, data_files
+from prism_train.data.readers import read_file
 from prism_train.settings.recipe import Data
 
-_VISIBLE = re.compile(r"\S")
-
-
-def _read_json(path: Path) -> Dataset:
-    """An array of objects, or objects one after another. Arrow's own reader would turn "2024-01-02" into a date."""
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        text = file.read()
-    rows, decoder, end = [], json.JSONDecoder(), 0
-    while start := _VISIBLE.search(text, end):
-        value, end = decoder.raw_decode(text, start.start())
-        rows += value if isinstance(value, list) else [value]
-    if not rows or not all(isinstance(row, dict) for row in rows):
-        raise ValueError("it must hold one or more objects" if rows else "it is empty")
-    names = dict.fromkeys(name for row in rows for name in row)
-    return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names}, on_mixed_types="use_json")
-
-
-def read_file(path: Path, *, text_column: str = "prompt") -> Dataset:
-    builder = format_of(path)
-    if builder is None:
-        raise PrismError(f"cannot tell the format of {path}; its name must end in one of {', '.join(FORMATS)}")
-    if not path.stat().st_size:
-        raise PrismError(f"{path} is empty")
-    options: dict[str, Any] = {}
-    if builder == "csv":  # or "None" would be a missing value, "007" a number, and a stray comma would shift columns
-        options = {"keep_default_na": False, "na_values": [""], "converters": {text_column: str}, "index_col": False}
-        options["skipinitialspace"] = True
-    datasets.disable_progress_bars()
-    form = (
-        "CSV (a header first, commas between fields, quotes around text with commas)" if builder == "csv" else builder
-    )
-    with blame(f"cannot read {path} as UTF-8 {form}"), warnings.catch_warnings():
-        warnings.filterwarnings("error", "Length of header")  # pandas would drop the extra fields
-        if builder == "json":
-            return _read_json(path)
-        return datasets.load_dataset(builder, data_files=glob.escape(str(path)), split="train", **options)
+logger = logging.getLogger("prism")
 
 
 def load_table(
@@ -61,40 +26,96 @@ def load_table(
 ) -> Dataset:
     """Rows with a `prompt` column, from a file, a folder, a hub id, or a loader named as `module:function`.
 
-    `options` go to the loader, or to `datasets.load_dataset` for a hub id.
+    `split` is by default `train`, or all of a single file. `options` go to the loader, or to `datasets.load_dataset`
+    for a hub id.
     """
+    return load_split(source, ("train",), split=split, prompt_column=prompt_column, **options)
+
+
+def load_split(
+    source: Location,
+    usual: Sequence[str],
+    /,
+    *,
+    split: str | None = None,
+    prompt_column: str = "prompt",
+    **options: Any,
+) -> Dataset:
+    """As `load_table`. Without a `split`, it reads the first of the `usual` ones that there is."""
     check_source(source)
-    path = Path(source).expanduser()
-    if path.exists():
-        if options:
-            raise PrismError(f"{source} is a local path, which takes no option {min(options)!r}")
-        parts = [read_file(file, text_column=prompt_column) for file in data_files(path, split or "train")]
-        with blame(f"the files in {source} have different columns"):
-            table = datasets.concatenate_datasets(parts)
+    path, splits = Path(source).expanduser(), (split,) if split else usual
+    datasets.disable_progress_bars()
+    if path.exists() and options:
+        raise PrismError(f"{source} is a local path, which takes no option {min(options)!r}")
+    if any((path / name).exists() for name in ("state.json", "dataset_dict.json")):
+        with blame(f"cannot read the saved data set {source}"):
+            table = _choose(datasets.load_from_disk(str(path)), source, splits, is_default=split in (None, "train"))
+    elif path.exists():
+        files = [path] if path.is_file() and not split else data_files(path, splits, unnamed=split in (None, "train"))
+        table = _read_files(files, prompt_column)
+        if path.is_dir():
+            logger.warning(
+                "Read %d rows from %s: %s", len(table), source, ", ".join(str(f.relative_to(path)) for f in files)
+            )
     elif ":" in str(source):
         with blame(f"the loader {source} failed"):
-            table = import_reference(str(source))(**options, **({"split": split} if split else {}))
+            loader = import_reference(str(source))
+            if split or ("train" not in usual and "split" in inspect.signature(loader).parameters):
+                options["split"] = splits[-1]
+            table = loader(**options)
     else:
         with blame(f"{str(source)!r} is not a file or folder, and cannot be fetched as a hub id"):
-            table = datasets.load_dataset(str(source), split=split or "train", **options)
-    if prompt_column not in table.column_names:
-        raise PrismError(
-            f"{source} has no column {prompt_column!r}, only {table.column_names}; set prompt_column "
-            "(a CSV file must be comma-separated, with the header on its first line)"
-        )
-    if prompt_column != "prompt":
+            found = datasets.load_dataset(
+                str(source), split=split or ("train" if "train" in usual else None), **options
+            )
+        table = _choose(found, source, splits, is_default=True)
+    return _with_prompt(table, source, prompt_column)
+
+
+def _choose(found: Any, source: Location, splits: Sequence[str], *, is_default: bool) -> Dataset:
+    """A data set's only split stands for any that was not asked for by name."""
+    parts = found if isinstance(found, dict) else {"": found}
+    for name in splits:
+        if name in parts:
+            return parts[name]
+    if is_default and len(parts) == 1 and not ("train" in splits and parts.keys() <= set(HELD_OUT)):
+        return next(iter(parts.values()))
+    raise PrismError(f"{source} has no split {splits[0]!r}; it has {', '.join(parts) or 'none'}")
+
+
+def _read_files(files: Sequence[Path], prompt_column: str) -> Dataset:
+    tables = [read_file(file, text_column=prompt_column) for file in files]
+    for file, table in zip(files, tables, strict=True):
+        if len(files) > 1 and prompt_column not in table.column_names:
+            raise PrismError(f"{file} has no column {prompt_column!r}; move it, or name the files' own folder")
+    if all(table.features == tables[0].features for table in tables):
+        return exactly(datasets.concatenate_datasets(tables))
+    with blame(f"{files[0]} and the files beside it have columns that do not go together"):
+        return table_of([row for table in tables for row in table])
+
+
+def _with_prompt(table: Any, source: Location, column: str) -> Dataset:
+    if not isinstance(table, Dataset):
+        raise PrismError(f"{source} must give a datasets.Dataset (one split), got {type(table).__name__}")
+    if column not in table.column_names:
+        raise PrismError(f"{source} has no column {column!r}, only {table.column_names}; set prompt_column")
+    if column != "prompt":
         if "prompt" in table.column_names:
             table = table.rename_column("prompt", "original_prompt")
-        table = table.rename_column(prompt_column, "prompt")
+        table = table.rename_column(column, "prompt")
     return table
 
 
 def load_data(data: Data) -> tuple[Dataset | None, Dataset | None]:
     """A recipe's training rows and its held-out ones."""
+    parts = ((data.dataset, ("train",), data.dataset_args), (data.eval_dataset, HELD_OUT, data.eval_dataset_args))
     train, held_out = (
-        load_table(source, prompt_column=data.prompt_column, **options) if source else None
-        for source, options in ((data.dataset, data.dataset_args), (data.eval_dataset, data.eval_dataset_args))
+        load_split(source, usual, prompt_column=data.prompt_column, **options) if source else None
+        for source, usual, options in parts
     )
+    one_source = data.dataset == data.eval_dataset and not Path(data.dataset or "").is_file()
+    if one_source and train and held_out and list(train["prompt"]) == list(held_out["prompt"]):
+        raise PrismError(f"eval_dataset gives the training rows of {data.dataset}; give it a held-out split")
     return train, held_out
 
 

@@ -33,6 +33,11 @@ class Estimate:
     def of_rows(cls, mean: float, error: float | None, count: int) -> "Estimate":
         return cls(mean, _half_width(error, count), "rows", count)
 
+    @property
+    def above_zero(self) -> bool:
+        """Whether the whole interval is."""
+        return self.half_width is not None and self.mean > self.half_width
+
     def __str__(self) -> str:
         digits = 1 if max(abs(self.mean), self.half_width or 0) >= 10 else 2 if abs(self.mean) >= 1 else 3
         return f"{self.mean:.{digits}f}" + ("" if self.half_width is None else f" ± {self.half_width:.{digits}f}")

@@ -17,5 +17,7 @@ def is_policy(source: Location) -> bool:
         return bool(cached_file(source, CONFIG, _raise_exceptions_for_missing_entries=False))
 
 
-def load_any(source: Location, **options: Any) -> Policy:
-    return Policy.from_pretrained(source, **options) if is_policy(source) else Policy.from_base(source, **options)
+def load_any(source: Location, *, base_model: Location | None = None, **options: Any) -> Policy:
+    if is_policy(source):
+        return Policy.from_pretrained(source, base_model=base_model, **options)
+    return Policy.from_base(source, **options)

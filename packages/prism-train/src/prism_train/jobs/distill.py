@@ -5,6 +5,7 @@ import hashlib
 import json
 import shutil
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,8 +20,11 @@ from prism_infer.internal import (
     Location,
     Weights,
     blame,
+    check_unused,
+    find_base,
     locate,
     read_config,
+    weights_fingerprint,
     write_atomically,
 )
 from prism_rewards import RewardSpec, load_reward
@@ -32,9 +36,10 @@ from prism_train.learner.objectives import Imitate
 from prism_train.learner.routing import Forward
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.trial import try_policy
+from prism_train.run.folder import EVAL_PROMPTS, RunFolder
 from prism_train.run.loop import Loop
 from prism_train.run.metrics import completion_metrics
-from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+from prism_train.run.saved import SavedRun
 from prism_train.settings.config import TrainConfig
 from prism_train.settings.distillation import DISTILL_DEFAULTS, DISTILL_LORA_LEARNING_RATE
 
@@ -47,8 +52,16 @@ class Distiller(Loop):
 
     kind = "distill"
 
-    def __init__(self, teacher: Path, steering: Mapping[str, Any], dataset: Dataset, config: TrainConfig) -> None:
-        self.teacher_config = read_config(teacher)
+    def __init__(
+        self,
+        teacher: Path,
+        steering: Mapping[str, Any],
+        dataset: Dataset,
+        config: TrainConfig,
+        base_model: Location | None = None,
+    ) -> None:
+        self.teacher_config, self._base_model = read_config(teacher), base_model
+        config = dataclasses.replace(config, tools_column=self.teacher_config.tools_column)
         self.coefficients = self.teacher_config.coefficients(**steering)
         super().__init__(teacher, dataset, config, inserted=len(self.teacher_config.inserted_ids))
         offsets = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
@@ -57,17 +70,31 @@ class Distiller(Loop):
 
     def architecture(self) -> tuple[str, str | None]:
         teacher = self.teacher_config
-        return (teacher.base_model, teacher.base_revision) if ADAPTER_WEIGHTS in teacher.files else (self.model, None)
+        return (
+            find_base(teacher, Path(self.model), self._base_model)
+            if ADAPTER_WEIGHTS in teacher.files
+            else (self.model, None)
+        )
 
     def load(self, source: Location) -> Policy:
-        cluster, trust = self.cluster, self.config.trust_remote_code
-        return Policy.from_pretrained(source, dtype=cluster.dtype, device=cluster.device, trust_remote_code=trust)
+        options: dict[str, Any] = {"base_model": self._base_model, "trust_remote_code": self.config.trust_remote_code}
+        return Policy.from_pretrained(source, dtype=self.cluster.dtype, device=self.cluster.device, **options)
+
+    @cached_property
+    def teacher(self) -> Policy:
+        """Loaded once, since its run may still be training. The report must be of the one that taught."""
+        loaded = self.load(self.model)
+        if weights_fingerprint(self.model) != self.identity.weights or loaded.config.step != self.teacher_config.step:
+            raise PrismError(f"{self.model} was saved again while it loaded; run the command again")
+        return loaded
 
     def start(self) -> Learner:
-        loaded = self.load(self.model)
-        teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
+        loaded = self.teacher
+        self.teacher = teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
         objective = Imitate(Frozen(teacher, self.coefficients, self.config.temperature))
         student = Policy.from_model(loaded.model, self.tokenizer)
+        kept = {"stop_token_ids", "tools_column", "base_revision"}
+        student.config = student.config.model_copy(update={name: getattr(teacher.config, name) for name in kept})
         return Learner(student, objective, self.config, self.cluster, slice_prompts=SLICE_PROMPTS)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
@@ -88,6 +115,7 @@ def distill(
     dataset: Dataset | None = None,
     eval_dataset: Dataset | None = None,
     rewards: Mapping[str, RewardSpec] | None = None,
+    base_model: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Write a plain model to `out`, and return a report of it beside its teacher on held-out prompts.
@@ -96,8 +124,9 @@ def distill(
     The distillation's own run folder is `out/run`, and it resumes like any other.
     """
     out, run, teacher = Path(out).expanduser(), SavedRun(policy), locate(policy)
-    if out.exists() and any(path.name != "run" for path in out.iterdir()) and not (out / "run/run.json").exists():
-        raise PrismError(f"{out} is not empty; choose another folder")
+    own = RunFolder(out / "run")
+    if not (own.started and own.record()["identity"]["kind"] == Distiller.kind):
+        check_unused(out, besides=["run"])
     if dataset is None:
         dataset = run.prompts()
         eval_dataset = run.prompts(EVAL_PROMPTS) if eval_dataset is None else eval_dataset
@@ -111,10 +140,11 @@ def distill(
     if settings.get("lora_rank") != 0:
         settings.setdefault("learning_rate", DISTILL_LORA_LEARNING_RATE)
     steering = {"weights": weights, "gamma": gamma, "strength": strength}
-    loop = Distiller(teacher, steering, dataset, TrainConfig(output_dir=str(out / "run"), **settings))
+    loop = Distiller(teacher, steering, dataset, TrainConfig(output_dir=str(out / "run"), **settings), base_model)
     held_out = loop.encode(eval_dataset)
     rows = {number: held_out.row(number) for number in held_out.numbers[:REPORT_PROMPTS]}
-    scorers = {name: load_reward(spec) for name, spec in (run.rewards() if rewards is None else rewards).items()}
+    specs = run.rewards(trusted=loop.config.trust_remote_code) if rewards is None else rewards
+    scorers = {name: load_reward(spec) for name, spec in specs.items()}
     student = loop.train()
 
     def finish() -> dict[str, Any]:
@@ -136,7 +166,7 @@ def _compare(
     rewards: Mapping[str, Any],
     steering: Mapping[str, Any],
 ) -> dict[str, Any]:
-    config, teacher, student = loop.config, loop.load(loop.model), loop.load(student_folder)
+    config, teacher, student = loop.config, loop.teacher, loop.load(student_folder)
     sampling = dataclasses.replace(config.sampling, seed=config.seed)
     options: dict[str, Any] = {"timeout_s": config.reward_timeout_s, "max_batch_size": config.max_batch_size}
     trials = {

@@ -11,7 +11,7 @@ import numpy as np
 from datasets import Dataset
 
 from prism_infer import PrismError
-from prism_infer.internal import Location, Weights, locate, read_config, write_atomically
+from prism_infer.internal import Location, Weights, check_unused, locate, read_config, write_atomically
 from prism_rewards import RewardSpec, load_reward
 from prism_train.data.prompts import Prompts
 from prism_train.display.estimates import Estimate
@@ -68,14 +68,14 @@ def evaluate(
     sources = [str(source) for source in (policies if isinstance(policies, list | tuple) else [policies])]
     if not sources or samples < 1 or (limit is not None and limit < 1):
         raise PrismError("give at least one policy, and samples and limit of 1 or more")
-    if out is not None and (out := Path(out).expanduser()).exists() and any(out.iterdir()):
-        raise PrismError(f"{out} is not empty; choose another folder")
+    if out is not None:
+        check_unused(out := Path(out).expanduser())
     weightings = _weightings(
         sources, [weights] if isinstance(weights, str | Mapping | None) else weights, gamma, strength
     )
     runs = {source: SavedRun(source) for source in sources}
     table = shared_prompts(runs) if dataset is None else dataset
-    specs = shared_rewards(runs) if rewards is None else rewards
+    specs = shared_rewards(runs, trusted=load_options.get("trust_remote_code", False)) if rewards is None else rewards
     sampling = shared_sampling(runs, temperature, max_new_tokens, seed)
     scorers = {name: load_reward(spec) for name, spec in specs.items()}
 
@@ -83,7 +83,7 @@ def evaluate(
     for source, tried in weightings.items():
         policy = load_any(source, **load_options)
         prompts = Prompts.for_policy(table, policy, sampling.max_new_tokens)
-        rows = [(number, prompts.row(number)) for number in prompts.sample(limit) for _ in range(samples)]
+        rows = prompts.repeated(prompts.sample(limit), samples)
         warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
         for steering in tried:
             trials = try_policy(policy, rows, scorers, sampling, progress=progress, **steering)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -28,12 +29,18 @@ from prism_train.learner.objectives import Reinforce
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.sampling import Samples
 from prism_train.rollout.scoring import Scored, score_samples
-from prism_train.run.earlier import FORMULAS, with_recorded_update
+from prism_train.run.definitions import definition_of, reward_definition
+from prism_train.run.earlier import FORMULAS, with_recorded_defaults
+from prism_train.run.folder import EVAL_PROMPTS, PROMPTS
 from prism_train.run.loop import Loop
 from prism_train.run.metrics import Metrics, completion_rows, default_weight_metrics, scored_metrics, steering_metrics
 from prism_train.run.notices import DriftWatch, SignalWatch
-from prism_train.run.saved import EVAL_PROMPTS, PROMPTS, save_prompts
+from prism_train.run.saved import save_prompts
+from prism_train.run.secrets import without_secrets
+from prism_train.run.trust import remember
 from prism_train.settings.config import TrainConfig
+
+logger = logging.getLogger("prism")
 
 
 class Trainer(Loop):
@@ -69,20 +76,30 @@ class Trainer(Loop):
             if config.method != "prism" or config.update:
                 raise PrismError("give either `algorithm`, or `method` and `update` in the config")
             config = dataclasses.replace(config, method=name_of(algorithm))
-        config = with_recorded_update(config)
+        config = with_recorded_defaults(config)
         self.algorithm = load_algorithm(config) if algorithm is None else algorithm
         self._inserts = config.insert_prefix and isinstance(self.algorithm, BranchedAlgorithm)
         super().__init__(model, dataset, config, inserted=(config.prefix_length or 1) if self._inserts else 0)
         config = self.config
         self.eval_prompts = None if eval_dataset is None else self.encode(eval_dataset)
+        if self.eval_prompts and self.cluster.is_main and (seen := self.prompts.shared_with(self.eval_prompts)):
+            logger.warning("%d of the %d held-out prompts are trained on too.", seen, len(self.eval_prompts.numbers))
         self.rewards = {name: load_reward(spec) for name, spec in rewards.items()}
         self.monitors = {name: load_reward(spec) for name, spec in (monitors or {}).items()}
         if both := self.monitors.keys() & self.rewards.keys():
             raise PrismError(f"{min(both)!r} names both a reward and a monitor; rename one")
-        self.reward_references = {name: reference_to(spec) for name, spec in rewards.items()}
-        parameters = {f"the algorithm's {name}": value for name, value in parameters_of(self.algorithm).items()}
-        others = FORMULAS if config.rule == "branch" else copy.deepcopy(parameters)
-        self.identity = dataclasses.replace(self.identity, rewards=list(rewards), others=others)
+        self.reward_references = {name: without_secrets(reference_to(spec)) for name, spec in rewards.items()}
+        remember(self.reward_references.values())
+        parameters = {
+            f"the algorithm's {name}": value for name, value in without_secrets(parameters_of(self.algorithm)).items()
+        }
+        others = FORMULAS if config.rule == "branch" else parameters
+        definitions = {f"reward {name!r}": reward_definition(reward) for name, reward in self.rewards.items()}
+        if ":" in config.method:
+            definitions["the algorithm"] = definition_of(type(self.algorithm))
+        self.identity = dataclasses.replace(
+            self.identity, rewards=list(rewards), definitions=definitions, others=others
+        )
         self.algorithm.setup(config, self.rewards)
         self._first_state = copy_state(self.algorithm)
         self._watches: list[SignalWatch | DriftWatch] = []
@@ -93,9 +110,7 @@ class Trainer(Loop):
 
     def start(self) -> Learner:
         config, cluster = self.config, self.cluster
-        for name, prompts in ((PROMPTS, self.prompts), (EVAL_PROMPTS, self.eval_prompts)):
-            if prompts and cluster.is_main:
-                save_prompts(self.folder.path / name, prompts)
+        cluster.on_main(self._save_prompts)
         self.load_state_dict(copy.deepcopy(self._first_state))  # `train` may have run before
         if cluster.is_main:
             names = list(self.rewards)
@@ -115,7 +130,8 @@ class Trainer(Loop):
             samples = self.sampler.groups(policy, self.prompts, numbers, step, coefficients)
         with self.timed("score"):
             scored = self._score(samples, self.rewards | self.monitors, step)
-        advantages = checked_advantages(algorithm, scored.values(list(self.rewards)), weights)
+        rewards = scored.values(list(self.rewards))
+        advantages = self.cluster.together(lambda: checked_advantages(algorithm, rewards, weights))[self.cluster.rank]
         if step == 1:
             copy_state(algorithm)  # one that cannot be saved must not wait for the first checkpoint to say so
         self._report(scored, policy.config.coefficients(), step)
@@ -131,7 +147,7 @@ class Trainer(Loop):
             with learner.policy() as policy:
                 usual, names = self.sampler.once_each(policy, self.eval_prompts), policy.config.rewards
                 ends = {
-                    name: self.sampler.once_each(policy, self.eval_prompts, dict.fromkeys(names, 0) | {name: 1})
+                    name: self.sampler.once_each(policy, self.eval_prompts, policy.config.all_on(name))
                     for name in (names if len(names) > 1 else [])
                 }
             at_default = self._score(usual, self.rewards | self.monitors, step)
@@ -146,16 +162,20 @@ class Trainer(Loop):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.algorithm.load_state_dict(state)
 
+    def _save_prompts(self) -> None:
+        save_prompts(self.folder.path / PROMPTS, self.prompts)
+        if self.eval_prompts:
+            save_prompts(self.folder.path / EVAL_PROMPTS, self.eval_prompts)
+        elif not self.folder.started:  # of a run that failed before its first step
+            (self.folder.path / EVAL_PROMPTS).unlink(missing_ok=True)
+
     def _untrained_policy(self) -> Policy:
         config, algorithm = self.config, self.algorithm
-        policy = Policy.from_base(
+        policy = self.load_base(
             self._warm_start.train() if self._warm_start else self.model,
             list(self.rewards) if isinstance(algorithm, BranchedAlgorithm) else None,
-            dtype=self.cluster.dtype,
-            device=self.cluster.device,
             prefix_length=config.prefix_length,
             insert_prefix=self._inserts,
-            **self.hub_options,
         )
         changes = {"branches": algorithm.branches, "default_weights": algorithm.default_weights, "gamma": config.gamma}
         if config.prefix_learning_rate is None:
@@ -173,9 +193,13 @@ class Trainer(Loop):
     def _report(self, scored: Scored, default_coefficients: Sequence[float], step: int) -> None:
         self.metrics |= scored_metrics(scored, list(self.rewards), list(self.monitors))
         self.metrics |= default_weight_metrics(scored, list(self.rewards), default_coefficients)
-        if self.cluster.is_main:
+        self.metrics |= self.algorithm.metrics()
+
+        def write() -> None:
             for watch in self._watches:
                 watch.observe(self.metrics)
             names = [branch.name for branch in self.algorithm.branches]
             rows = completion_rows(scored, names, step, self.config.num_completions_to_log)
             self.folder.append("completions.jsonl", rows)
+
+        self.cluster.on_main(write)

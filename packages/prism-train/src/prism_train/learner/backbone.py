@@ -15,11 +15,25 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from prism_infer import PrismError
-from prism_infer.internal import Adapter, blame, copy_model, merged_weight, round_unbiased
+from prism_infer.internal import Adapter, base_weight, blame, copy_model, merged_weight, round_unbiased
 from prism_train.learner.backends import trainable
 from prism_train.settings.config import TrainConfig
 
+_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+
 Gathered = Callable[[Iterable[Tensor]], AbstractContextManager[Any]]
+
+
+def _linear_layers(model: PreTrainedModel) -> list[str]:
+    """All but the head, and any that PEFT refuses. Its own "all-linear" would also take every stacked expert."""
+    refused = (".out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
+        and not name.endswith(refused)
+    ]
 
 
 class Backbone:
@@ -34,7 +48,7 @@ class Backbone:
             for parameter in model.parameters():
                 parameter.data = parameter.data.float()
             model.requires_grad_(True)
-        self._lora = {id(m.get_base_layer().weight): m for m in model.modules() if isinstance(m, LoraLayer)}
+        self._lora = {id(base_weight(m)): m for m in model.modules() if isinstance(m, LoraLayer)}
         for layer in self._lora.values():
             layer.cast_input_dtype_enabled = False  # autocast would only cast it back
         if config.gradient_checkpointing:
@@ -48,7 +62,7 @@ class Backbone:
             r=config.lora_rank,
             lora_alpha=config.lora_alpha or 2 * config.lora_rank,
             lora_dropout=config.lora_dropout,
-            target_modules=config.lora_target_modules or "all-linear",
+            target_modules=config.lora_target_modules or _linear_layers(self.model),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.model.modules()),
             task_type="CAUSAL_LM",
         )

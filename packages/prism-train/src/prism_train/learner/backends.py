@@ -1,14 +1,16 @@
 """Stepping and saving the backbone: plain PyTorch (one process or DDP), or DeepSpeed ZeRO."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import patch_environment
 from torch import Tensor, nn
 
 from prism_infer import PrismError
+from prism_infer.internal import folds
 from prism_train.ranks.cluster import Cluster
 from prism_train.settings.config import TrainConfig
 
@@ -30,6 +32,8 @@ class TorchBackend:
     def __init__(self, module: nn.Module, config: TrainConfig, cluster: Cluster) -> None:
         self._cluster, self._max_norm = cluster, config.max_grad_norm or torch.inf
         self._parameters = trainable(module.to(cluster.device))
+        # A text batch leaves out the vision part of a multimodal model, for one.
+        cluster.accelerator.ddp_handler.find_unused_parameters = not folds(module.get_submodule("model"))
         self.module = cluster.accelerator.prepare_model(module) if cluster.size > 1 else module
         self.optimizer = make_optimizer(self._parameters.values(), config, weight_decay=config.weight_decay)
         self.loss_scale = cluster.size
@@ -53,11 +57,16 @@ class TorchBackend:
 
     def save(self, folder: Path) -> None:
         if self._cluster.is_main:
-            weights = {name: parameter.detach() for name, parameter in self._parameters.items()}
-            torch.save({"weights": weights, "optimizer": self.optimizer.state_dict()}, folder / "backbone.pt")
+            torch.save(self.state_dict(), folder / "backbone.pt")
 
     def load(self, folder: Path) -> None:
-        state = torch.load(folder / "backbone.pt", map_location="cpu", weights_only=True)
+        self.load_state_dict(torch.load(folder / "backbone.pt", map_location="cpu", weights_only=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = {name: parameter.detach() for name, parameter in self._parameters.items()}
+        return {"weights": weights, "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, parameter in self._parameters.items():
             parameter.data.copy_(state["weights"][name])
         self.optimizer.load_state_dict(state["optimizer"])
@@ -127,5 +136,13 @@ class ZeroBackend:
         self.module.save_checkpoint(folder, tag="deepspeed", save_latest=False, exclude_frozen_parameters=True)
 
     def load(self, folder: Path) -> None:
-        if self.module.load_checkpoint(folder, tag="deepspeed", load_module_strict=False)[0] is None:
+        """DeepSpeed's files are pickles, from which nothing is built but tensors and its own plain records."""
+        from deepspeed.runtime.fp16.loss_scaler import LossScaler
+        from deepspeed.runtime.zero.config import ZeroStageEnum
+        from deepspeed.utils.tensor_fragment import fragment_address
+
+        records: list[Any] = [LossScaler, ZeroStageEnum, fragment_address]
+        with patch_environment(TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"), torch.serialization.safe_globals(records):
+            loaded, _ = self.module.load_checkpoint(folder, tag="deepspeed", load_module_strict=False)
+        if loaded is None:
             raise FileNotFoundError(f"no DeepSpeed state in {folder}")

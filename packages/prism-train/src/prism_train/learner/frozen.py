@@ -15,7 +15,7 @@ class Frozen:
     """`policy` at fixed `coefficients`, one per branch."""
 
     def __init__(self, policy: Policy, coefficients: tuple[float, ...], temperature: float) -> None:
-        self.head = Head(policy.model, temperature, policy.model.dtype)
+        self.head = Head(policy, temperature, policy.model.dtype)
         lanes = [branch for branch, coefficient in enumerate(coefficients) if coefficient]
         self._config, self._model, self._offsets = policy.config, policy.model, policy.scaled_offsets[lanes]
         self._coefficients = torch.tensor(coefficients)[lanes]

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from prism_infer import Policy
 from prism_infer.internal import folds
 
 # From a chunk's log-probs [rows,V], which it may overwrite, to a value per row and its gradient in the logits.
 Target = Callable[[Tensor, slice], tuple[Tensor, Tensor]]
 
+_IMPOSSIBLE = -1e30  # finite, so that 0 times it is 0
 CHUNK_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 
@@ -43,8 +44,9 @@ def kl_to(teacher_logprobs: Callable[[slice], Tensor]) -> Target:
 class Head(nn.Module):
     """Shares the model's output weights. It is a module so that ZeRO-3 gathers them once per call, not per chunk."""
 
-    def __init__(self, model: PreTrainedModel, temperature: float, dtype: torch.dtype) -> None:
+    def __init__(self, policy: Policy, temperature: float, dtype: torch.dtype) -> None:
         super().__init__()
+        model, self._tokens = policy.model, policy.vocabulary.size
         output = model.get_output_embeddings() if folds(model) else None  # other models' features are logits already
         self.weight, self.bias = getattr(output, "weight", None), getattr(output, "bias", None)
         self.temperature, self.dtype = temperature, dtype
@@ -93,6 +95,9 @@ class Head(nn.Module):
             rows = slice(start, start + size)
             logits = features[rows] if weight is None else F.linear(features[rows].to(self.dtype), weight, bias)
             logits = logits.float() if self.temperature == 1 else logits.float() / self.temperature
+            if logits.shape[1] > self._tokens:  # rows that pad the head, which the engine never samples
+                logits = logits.clone() if weight is None else logits
+                logits[:, self._tokens :] = _IMPOSSIBLE
             yield rows, logits.log_softmax(-1), weight
 
 

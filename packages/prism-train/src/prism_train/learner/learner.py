@@ -1,15 +1,18 @@
 """A policy in training, and one update of it from rollouts."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from prism_infer import Policy, PrismError
+from prism_infer.internal import rope_switch
 from prism_train.learner.backbone import Backbone
 from prism_train.learner.backends import TorchBackend, ZeroBackend
 from prism_train.learner.frozen import Frozen
@@ -25,7 +28,7 @@ from prism_train.settings.config import TrainConfig
 class Diverged(PrismError):
     def __init__(self, what: str, step: int) -> None:
         super().__init__(
-            f"the {what} is not finite at step {step}; nothing of this step was saved. "
+            f"the {what} is not finite at step {step}; the step before it is the last that counts. "
             "Lower learning_rate or prefix_learning_rate, or use dtype: float32"
         )
 
@@ -52,8 +55,10 @@ class Learner:
         self._config, self._cluster = config, cluster
         prompts = config.prompts_per_update // cluster.size
         self._slices = config.gradient_accumulation_steps or math.ceil(prompts / slice_prompts)
+        if config.distributed == "zero3" and rope_switch(policy.model.config):  # ranks would differ in their passes
+            raise PrismError("a LongRoPE model cannot train under zero3; set distributed: zero2")
         self.backbone = Backbone(policy.model, config, cluster.device)
-        head = Head(policy.model, config.temperature, cluster.dtype)
+        head = Head(policy, config.temperature, cluster.dtype)
         module = RoutedLoss(policy.model, head, has_negative=policy.config.has_negative)
         self.backend = (
             TorchBackend(module, config, cluster)
@@ -61,6 +66,8 @@ class Learner:
             else ZeroBackend(module, config, cluster, self._slices)
         )
         self.offsets = Offsets(policy.offsets, config, cluster)
+        self._moved = False
+        self._marked: list[tuple[TorchBackend | Offsets, dict[str, Any]]] = []
 
     @contextmanager
     def policy(self) -> Iterator[Policy]:
@@ -71,12 +78,7 @@ class Learner:
     @torch.no_grad()
     def with_old_logprobs(self, rollouts: Rollouts) -> Rollouts:
         """Call this before the step's first update. It costs nothing if that is its only one, and has no dropout."""
-        config = self._config
-        if (
-            config.num_iterations == 1
-            and config.prompts_per_update == config.prompts_per_step
-            and not config.lora_dropout
-        ):
+        if self._config.updates_per_step == 1 and not self._config.lora_dropout:
             return rollouts
 
         def read(forward: Forward) -> dict[str, Tensor]:
@@ -107,19 +109,34 @@ class Learner:
         means = (torch.stack(totals).sum(0) / tokens).tolist()
         return dict(zip(sums, means, strict=True), grad_norm=self._apply_gradients(step))
 
+    def mark(self) -> None:
+        """Call this before a step's updates, so that `rewind` can come back here. Only a LoRA is cheap to copy."""
+        self._moved = False
+        if self._config.updates_per_step > 1 and self._config.lora_rank and isinstance(self.backend, TorchBackend):
+            self._marked = [(part, copy.deepcopy(part.state_dict())) for part in (self.backend, self.offsets)]
+
+    def rewind(self) -> bool:
+        """Undo what has been learned since `mark`. Returns whether that was possible."""
+        for part, state in self._marked if self._moved else []:
+            part.load_state_dict(state)
+        return bool(self._marked) or not self._moved
+
     def learning_rate(self, step: int) -> float:
         """The backbone's."""
         return rate_factor(self._config, step) * self._config.backbone_learning_rate
 
-    def save_policy(self, folder: Path, *, merge: bool) -> None:
+    def save_policy(self, folder: Path, step: int, *, merge: bool) -> None:
         """As an adapter, or with `merge` or no LoRA as a whole model."""
         adapter = None if merge else self.backbone.adapter(self.backend.gathered)
+        config = self._start.config.model_copy(update={"step": step})
         if adapter is None:
             with self.policy() as policy:
                 if self._cluster.is_main:
-                    policy.save_pretrained(folder)
+                    dataclasses.replace(policy, config=config).save_pretrained(folder)
         elif self._cluster.is_main:
-            dataclasses.replace(self._start, offsets=self.offsets.values, adapter=adapter).save_pretrained(folder)
+            dataclasses.replace(
+                self._start, config=config, offsets=self.offsets.values, adapter=adapter
+            ).save_pretrained(folder)
 
     def _micro_batches(self, rollouts: Rollouts) -> list[MicroBatch]:
         return micro_batches(rollouts, self._slices, self._start.config, self._cluster.device)
@@ -136,7 +153,9 @@ class Learner:
         self.offsets.optimizer.param_groups[0]["lr"] = rate_factor(config, step) * own
         if not self.offsets.settle_gradient():
             raise Diverged("offsets' gradient", step)
+        had_moved, self._moved = self._moved, True
         if not math.isfinite(norm := self.backend.step()):
+            self._moved = had_moved or isinstance(self.backend, ZeroBackend)  # which gives the norm only afterwards
             raise Diverged("gradient", step)
         self.offsets.step()
         return norm

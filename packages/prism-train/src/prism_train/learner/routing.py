@@ -8,9 +8,10 @@ Its gradient could reach what the branches share in three ways. All three are cl
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -117,3 +118,10 @@ class Offsets:
     def step(self) -> None:
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"offsets": self.values.detach(), "optimizer": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.values.data.copy_(state["offsets"])
+        self.optimizer.load_state_dict(state["optimizer"])

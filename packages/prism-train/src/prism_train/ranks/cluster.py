@@ -1,6 +1,7 @@
 """The ranks of a run, and work that they must agree on."""
 
 import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -9,10 +10,12 @@ from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import gather_object
 
 from prism_infer import PrismError
-from prism_infer.internal import pick_dtype
+from prism_infer.internal import pick_dtype, summary
 from prism_rewards import RewardError
 from prism_train.ranks.interrupts import Interrupts
 from prism_train.settings.config import TrainConfig
+
+SHARED_ERRORS = (PrismError, RewardError, KeyboardInterrupt)  # every rank raises these at the same point
 
 _T = TypeVar("_T")
 
@@ -57,12 +60,17 @@ class Cluster:
         return self.accelerator.reduce(values, "sum")
 
     def together(self, work: Callable[[], _T]) -> list[_T]:
-        """Every rank's result. If one fails on the user's input or is interrupted, all raise that error."""
+        """Every rank's result. If one fails or is interrupted, all raise one of `SHARED_ERRORS`."""
         result, failure = None, None
         try:
             result = work()
-        except (PrismError, RewardError, KeyboardInterrupt) as error:
+        except SHARED_ERRORS as error:
             failure = error
+        except Exception as error:
+            if self.size == 1:
+                raise
+            traceback.print_exc()
+            failure = PrismError(f"rank {self.rank} failed: {type(error).__name__}: {summary(error)}")
         sendable = None if failure is None else type(failure)(str(failure))  # a cause may not pickle
         outcomes = self.gather((result, sendable))
         for error_seen in (failure, *(shared for _, shared in outcomes)):

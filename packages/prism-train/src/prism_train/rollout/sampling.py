@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from prism_infer import Completion, Policy, Request
-from prism_infer.internal import Group, Weights, derive_seed
+from prism_infer.internal import Group, Weights, derive_seed, opened_thought
 from prism_train.data.prompts import Prompts
 from prism_train.ranks.cluster import Cluster
 from prism_train.rollout.rollouts import Rollouts
@@ -23,6 +23,7 @@ class Samples:
     numbers: Sequence[int]
     coefficients: Tensor
     groups: list[list[Completion]]
+    openings: Sequence[str]  # what each prompt wrote of its reply's thought
 
     @property
     def completions(self) -> list[Completion]:
@@ -74,6 +75,7 @@ class Sampler:
                 prompts.ids(numbers[b]),
                 tuple(coefficients[b].tolist()),
                 dataclasses.replace(config.sampling, seed=derive_seed(config.seed, purpose, b, g)),
+                prompts.starts_turn(numbers[b]),
             )
             for b in cluster.share(range(len(numbers)))
             for g in range(count)
@@ -85,7 +87,8 @@ class Sampler:
 
         completions = [completion for part in cluster.together(decode) for completion in part]
         groups = [completions[start : start + count] for start in range(0, len(completions), count)]
-        return Samples(prompts, numbers, coefficients, groups)
+        openings = [opened_thought(policy.vocabulary, prompts.ids(number)) for number in numbers]
+        return Samples(prompts, numbers, coefficients, groups, openings)
 
 
 def _repeated(policy: Policy, weights: Weights, count: int) -> Tensor:

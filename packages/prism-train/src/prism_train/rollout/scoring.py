@@ -46,6 +46,7 @@ def score_samples(
                 row_numbers=[number for number, _ in members],
                 timeout_s=timeout_s,
                 trainer_state=trainer_state,
+                openings=[samples.openings[b] for b in mine for _ in samples.groups[b]],
             )
 
     return Scored(samples, cluster.together(score_mine if members else Scores))

@@ -1,11 +1,12 @@
 """Sampling a finished policy on some rows and scoring the replies, for evaluation, tuning and reports."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prism_infer import Completion, Policy, Sampling
-from prism_infer.internal import DEFAULT_BATCH_SIZE, PerPrompt, Weights
+from prism_infer.internal import DEFAULT_BATCH_SIZE, PerPrompt, Weights, opened_thought
 from prism_rewards import Reward, score
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
 from prism_train.display.progress import progress_bar
@@ -19,6 +20,7 @@ Row = Mapping[str, Any]
 class Trial:
     number: int
     prompt_ids: tuple[int, ...]
+    opening: str  # what the prompt wrote of the reply's thought
     completion: Completion
     rewards: dict[str, float | None]
 
@@ -39,8 +41,14 @@ def try_policy(
     """One reply per row. Rows come with their numbers in the data set, which errors cite."""
     items = list(rows.items() if isinstance(rows, Mapping) else rows)
     requests = policy.requests(
-        [row["prompt"] for _, row in items], sampling, weights=weights, gamma=gamma, strength=strength
+        [row["prompt"] for _, row in items],
+        dataclasses.replace(sampling, skip_special_tokens=False),  # rewards see all that was generated
+        weights=weights,
+        gamma=gamma,
+        strength=strength,
+        tools=[row.get(policy.config.tools_column or "") for _, row in items],
     )
+    openings = [opened_thought(policy.vocabulary, request.prompt_ids) for request in requests]
     with progress_bar(show=progress) as bar:
         task, completions = bar.add_task("generate", total=len(requests), status=""), []
         for completion in policy.engine_for(requests, max_batch_size=max_batch_size).in_order(requests):
@@ -51,9 +59,9 @@ def try_policy(
         part = slice(start, start + SCORE_BATCH)
         numbers, data = zip(*items[part], strict=True)
         texts, ids = [c.text for c in completions[part]], [c.token_ids for c in completions[part]]
-        scores = score(rewards, data, texts, ids, row_numbers=numbers, timeout_s=timeout_s)
+        scores = score(rewards, data, texts, ids, row_numbers=numbers, timeout_s=timeout_s, openings=openings[part])
         trials += [
-            Trial(number, requests[start + i].prompt_ids, completions[start + i], scores.of(i))
+            Trial(number, requests[start + i].prompt_ids, openings[start + i], completions[start + i], scores.of(i))
             for i, number in enumerate(numbers)
         ]
     return trials

@@ -11,20 +11,18 @@ from prism_train.ranks.cluster import Cluster
 
 
 def save_checkpoint(
-    folder: Path, learner: Learner, algorithm_state: Mapping[str, Any], cluster: Cluster, *, merge: bool
+    folder: Path, step: int, learner: Learner, algorithm_state: Mapping[str, Any], cluster: Cluster, *, merge: bool
 ) -> None:
     """Every rank calls this."""
-    learner.save_policy(folder / "policy", merge=merge)
+    learner.save_policy(folder / "policy", step, merge=merge)
     learner.backend.save(folder)
     if cluster.is_main:
-        offsets = {"offsets": learner.offsets.values.detach(), "optimizer": learner.offsets.optimizer.state_dict()}
-        torch.save(offsets | {"memory": dict(algorithm_state)}, folder / "offsets.pt")
+        torch.save(learner.offsets.state_dict() | {"memory": dict(algorithm_state)}, folder / "offsets.pt")
 
 
 def load_checkpoint(folder: Path, learner: Learner) -> Mapping[str, Any]:
     """Restores the learner, and returns the algorithm's state."""
     learner.backend.load(folder)
     state = torch.load(folder / "offsets.pt", map_location="cpu", weights_only=True)
-    learner.offsets.values.data.copy_(state["offsets"])
-    learner.offsets.optimizer.load_state_dict(state["optimizer"])
+    learner.offsets.load_state_dict(state)
     return state["memory"]

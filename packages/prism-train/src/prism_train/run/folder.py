@@ -4,19 +4,19 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from prism_infer import PrismError
-from prism_infer.internal import CONFIG, Location, blame, read_config, write_atomically, write_config
-from prism_train.run.identity import RunIdentity
+from prism_infer.internal import CONFIG, Location, blame, check_unused, read_config, write_atomically, write_config
 
 logger = logging.getLogger("prism")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+PROMPTS, EVAL_PROMPTS = "prompts.parquet", "eval_prompts.parquet"
 LOGS = ("metrics.jsonl", "completions.jsonl")
 
 
@@ -50,9 +50,18 @@ class RunFolder:
             raise PrismError(f"{self.path} is not a run folder: it has no run.json")
         with blame(f"{self.path / 'run.json'} is damaged"):
             record: dict[str, Any] = json.loads((self.path / "run.json").read_bytes())
-            if record["format_version"] != FORMAT_VERSION:
+            if not isinstance(record, dict) or not {"format_version", "identity"} <= record.keys():
+                raise PrismError(f"{self.path / 'run.json'} is another program's; choose another folder")
+            if record["format_version"] not in range(1, FORMAT_VERSION + 1):
                 raise PrismError(f"the run in {self.path} has format {record['format_version']}; upgrade prism-train")
         return record
+
+    def check_ours(self) -> None:
+        """Refuse a folder that is neither new, nor empty, nor a run's."""
+        if (self.path / "run.json").exists():
+            self.record()
+        else:
+            check_unused(self.path, besides=[".lock", ".run.json.*"])
 
     def metrics(self) -> list[dict[str, Any]]:
         log = self.path / LOGS[0]
@@ -65,8 +74,12 @@ class RunFolder:
         names = (path.name.removeprefix("step-") for path in self.partial.parent.glob("step-*"))
         return sorted(int(name) for name in names if name.isdigit())
 
-    def open(self, identity: RunIdentity, rewards: Mapping[str, Any]) -> int:
-        """Lock the folder, refuse another run's, and wind it back to its last checkpoint, whose step is returned."""
+    def open(self, record_from: Callable[[int], Mapping[str, Any]]) -> int:
+        """Lock the folder, and wind it back to its last checkpoint, whose step is returned.
+
+        `record_from` gives the record with which to go on from that step, or refuses to.
+        """
+        self.check_ours()
         with blame(f"cannot write to {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -74,10 +87,10 @@ class RunFolder:
             except Timeout:
                 raise PrismError(f"another process is training in {self.path}; stop it or change output_dir") from None
         step = max(self.saved_steps(), default=0)
-        if self.started:
-            self._check_same_run(identity, step)
-        record = {"format_version": FORMAT_VERSION, "rewards": rewards, **identity.record()}
-        write_atomically(self.path / "run.json", json.dumps(record, indent=2, default=str) + "\n")
+        record = record_from(step)
+        if self.policy.exists() and not step:
+            raise PrismError(f"{self.path} has a policy but no checkpoint to resume from; choose another output_dir")
+        write_atomically(self.path / "run.json", json.dumps(record, indent=2) + "\n")
         for name in LOGS:
             self._truncate(self.path / name, step)
         if step:
@@ -86,14 +99,6 @@ class RunFolder:
 
     def close(self) -> None:
         self._lock.release()
-
-    def _check_same_run(self, identity: RunIdentity, step: int) -> None:
-        if differences := identity.differences(self.record()):
-            raise PrismError(f"{self.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
-        if self.policy.exists() and not step:
-            raise PrismError(f"{self.path} has a policy but no checkpoint to resume from; choose another output_dir")
-        if step > (max_steps := identity.settings["max_steps"]):
-            raise PrismError(f"the run in {self.path} is at step {step}, past max_steps={max_steps}")
 
     @staticmethod
     def _truncate(log: Path, step: int) -> None:
@@ -110,21 +115,28 @@ class RunFolder:
         with blame(f"cannot write {self.path / name}"), (self.path / name).open("a", encoding="utf-8") as file:
             file.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
+    def amend_metrics(self, row: Mapping[str, Any]) -> None:
+        """Replace the last row."""
+        log = self.path / LOGS[0]
+        with blame(f"cannot write {log}"):
+            earlier = log.read_text(encoding="utf-8").splitlines(keepends=True)[:-1]
+            write_atomically(log, "".join(earlier) + json.dumps(row, default=str) + "\n")
+
     def begin_checkpoint(self) -> None:
         self.discard(self.partial)
         self.partial.mkdir(parents=True)
 
-    def commit_checkpoint(self, step: int, keep: int) -> None:
+    def commit_checkpoint(self, step: int, keep: int | None) -> None:
         """One rename makes the checkpoint count, after all that it relies on is on disk."""
         _sync(*self.partial.rglob("*"), self.partial, *self.path.glob("*.jsonl"))
         self.partial.rename(self.checkpoint(step))
         _sync(self.partial.parent)
         self._publish(step)
-        for old in self.saved_steps()[:-keep]:
+        for old in self.saved_steps()[:-keep] if keep else []:
             self.discard(self.checkpoint(old))
 
     def _publish(self, step: int) -> None:
-        """Make `policy/` a copy of a checkpoint's policy. Presets saved in it are carried over."""
+        """Make `policy/` a copy of a checkpoint's policy. Presets, and any files of the user's, are carried over."""
         fresh, previous = self.path / ".policy", self.path / ".policy-previous"
         if previous.exists() and not self.policy.exists():
             previous.rename(self.policy)
@@ -135,14 +147,20 @@ class RunFolder:
         shutil.copytree(self.checkpoint(step) / "policy", fresh)
         (fresh / ".step").write_text(str(step))
         if (self.policy / CONFIG).exists():
-            earlier = read_config(self.policy)
+            earlier = read_config(self.policy, whole=False)
+            ours = {CONFIG, ".step", *earlier.files}
+
+            def ignored(folder: str, names: list[str]) -> list[str]:
+                return [name for name in names if Path(folder, name).relative_to(self.policy).as_posix() in ours]
+
+            shutil.copytree(self.policy, fresh, symlinks=True, ignore=ignored, dirs_exist_ok=True)
             write_config(fresh, read_config(fresh).model_copy(update={"presets": earlier.presets}))
             if earlier.strength != 1:
                 logger.warning(
                     "The policy has trained further, so its strength of %g is back at 1; run tune --calibrate again.",
                     earlier.strength,
                 )
-        _sync(*fresh.rglob("*"), fresh)
+        _sync(*(path for path in fresh.rglob("*") if not path.is_symlink()), fresh)
         if self.policy.exists():
             self.policy.rename(previous)
         fresh.rename(self.policy)

@@ -1,32 +1,45 @@
 """The loop that RL, distillation and the warm start share: steps, logs, checkpoints and resuming."""
 
+import copy
 import dataclasses
 import importlib.util
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate.utils import set_seed
 from datasets import Dataset
-from transformers import AutoConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
-from prism_infer import PrismError
-from prism_infer.internal import Location, blame, copy_model, derive_seed, exact_revision, load_tokenizer, source_name
-from prism_rewards import RewardError
+from prism_infer import Policy, PrismError
+from prism_infer.internal import (
+    Location,
+    NotFinite,
+    blame,
+    copy_model,
+    derive_seed,
+    exact_revision,
+    load_tokenizer,
+    read_config,
+    source_name,
+    weights_fingerprint,
+)
 from prism_train.data.prompts import Prompts, prompt_limit
-from prism_train.display.progress import progress_bar
 from prism_train.learner.learner import Learner
-from prism_train.ranks.cluster import Cluster
+from prism_train.ranks.cluster import SHARED_ERRORS, Cluster
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.sampling import Sampler
 from prism_train.run.checkpoint import load_checkpoint, save_checkpoint
 from prism_train.run.folder import RunFolder
-from prism_train.run.identity import RunIdentity
-from prism_train.run.metrics import Metrics, mean_metrics, status_line
+from prism_train.run.identity import RunIdentity, config_fingerprint
+from prism_train.run.metrics import Metrics, mean_metrics
+from prism_train.run.record import next_record, start_time
+from prism_train.run.step_bar import StepBar
 from prism_train.settings.config import TrainConfig
 
 
@@ -43,6 +56,8 @@ class Loop(ABC):
                 raise PrismError(f"report_to needs {tracker}: install prism-train's extra [{tracker}]")
         self.model, self.config, self._inserted = source_name(model), config, inserted
         self.cluster, self.folder = Cluster(config), RunFolder(config.output_dir)
+        self.folder.check_ours()
+        self.started = self.cluster.on_main(lambda: start_time(self.folder))
         self.sampler = Sampler(config, self.cluster)
         self.hub_options: dict[str, Any] = {
             "revision": exact_revision(self.model, config.model_revision),
@@ -56,7 +71,10 @@ class Loop(ABC):
             kind=self.kind,
             model=self.model,
             model_revision=self.hub_options["revision"],
+            weights=self.cluster.on_main(lambda: weights_fingerprint(self.model)),
+            model_config=config_fingerprint(self.model),
             data=self.prompts.fingerprint,
+            tokens=self.prompts.token_fingerprint,
             ranks=self.cluster.size,
             settings=config.resolved() | {"dtype": str(self.cluster.dtype).removeprefix("torch.")},
         )
@@ -89,12 +107,33 @@ class Loop(ABC):
         """The model, and its revision, whose config.json describes what is trained."""
         return self.model, self.hub_options["revision"]
 
-    def encode(self, dataset: Dataset) -> Prompts:
-        config, (source, revision) = self.config, self.architecture()
+    @cached_property
+    def model_config(self) -> PreTrainedConfig:
+        source, revision = self.architecture()
         with blame(f"cannot load the config of model {source!r}"):
-            model = AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
-        limit = prompt_limit(model, config.max_completion_length + self._inserted, config.max_prompt_length)
-        return Prompts(dataset, self.tokenizer, max_length=limit, drop_overlong=config.overlong_prompts == "drop")
+            return AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
+
+    def encode(self, dataset: Dataset) -> Prompts:
+        config = self.config
+        return Prompts(
+            dataset,
+            self.tokenizer,
+            max_length=prompt_limit(
+                self.model_config, config.max_completion_length + self._inserted, config.max_prompt_length
+            ),
+            drop_overlong=config.overlong_prompts == "drop",
+            tools_column=config.tools_column,
+            today=self.started,
+        )
+
+    def load_base(self, source: Location, rewards: Sequence[str] | None = None, **options: Any) -> Policy:
+        """An untrained policy, with the model loaded as the run's last checkpoint had it."""
+        cluster, saved = self.cluster, self.folder.policy
+        text_only = saved.exists() and read_config(saved, whole=False).text_only_base
+        options |= self.hub_options | {"dtype": cluster.dtype, "device": cluster.device, "text_only": text_only}
+        policy = Policy.from_base(source, rewards, **options)
+        policy.config = policy.config.model_copy(update={"tools_column": self.config.tools_column})
+        return policy
 
     def frozen_copy(self, model: PreTrainedModel) -> PreTrainedModel:
         """A copy that training `model` leaves alone. It takes no memory where those weights stay as they are."""
@@ -108,7 +147,7 @@ class Loop(ABC):
         if (config.gradient_accumulation_steps or 1) > completions:
             raise PrismError(f"gradient_accumulation_steps must be at most a rank's {completions} completions")
         try:
-            done = cluster.on_main(lambda: self.folder.open(self.identity, self.reward_references))
+            done = cluster.on_main(lambda: self.folder.open(self._record_from))
             if done < self.steps:
                 learner = self.start()
                 if done:
@@ -121,43 +160,43 @@ class Loop(ABC):
             cluster.accelerator.free_memory()
         return self.folder.policy
 
+    def _record_from(self, step: int) -> Mapping[str, Any]:
+        return next_record(self.folder, step, self.identity, self.reward_references, self.prompts, self.started)
+
     def _run(self, learner: Learner, done: int) -> None:
-        config, cluster = self.config, self.cluster
-        with progress_bar(show=config.progress and cluster.is_main) as bar:
-            task = bar.add_task(self.kind, total=self.steps, completed=done, status="")
-            latest: Metrics = {}  # so that the last evaluation stays on the line
+        cluster = self.cluster
+        with StepBar(self.kind, done, self.steps, show=self.config.progress and cluster.is_main) as bar:
             for step in range(done + 1, self.steps + 1):
                 self._step(learner, step)
-                last = step == self.steps
                 with self._saving_on_stop(learner, step):
-                    try:
-                        if last or step % config.eval_steps == 0:
-                            self.metrics.update(self.evaluate(learner, step))
-                    finally:
-                        self._log(step)
-                    if any(cluster.gather(cluster.interrupts.requested)) and not last:
+                    self._finish_step(learner, step)
+                    cluster.on_main(lambda: bar.show(self.metrics))
+                    if any(cluster.gather(cluster.interrupts.requested)) and step < self.steps:
                         raise KeyboardInterrupt
-                if last or step % config.save_steps == 0:
-                    self._checkpoint(learner, step)
-                latest |= self.metrics
-                bar.update(task, completed=step, status=status_line(latest))
-                due = last or step % max(1, self.steps // 20) == 0 or "time/eval_s" in self.metrics
-                if due and not (bar.disable or bar.console.is_terminal):
-                    left = f"{bar.tasks[0].time_remaining or 0:.0f} s left"
-                    bar.console.out(f"step {step}/{self.steps}  {left}  {status_line(latest)}")
 
     def _step(self, learner: Learner, step: int) -> None:
         config = self.config
         set_seed(derive_seed(config.seed, step, self.cluster.rank) % 2**32)  # for dropout, and rewards that draw
         self.metrics = {"step": step}
-        with self.timed("step"):
-            with self._saving_on_stop(learner, step - 1):
-                rollouts = self.collect(learner, step)
+        with self.timed("step"), self._saving_on_stop(learner, step - 1):
+            rollouts = self.collect(learner, step)
             with self.timed("update"):
                 count = config.prompts_per_step // config.prompts_per_update
                 parts = [self.prepare(learner, part) for part in rollouts.mini_batches(count)]
                 updates = [learner.update(part, step) for _ in range(config.num_iterations) for part in parts]
         self.metrics |= mean_metrics(updates) | {"learning_rate": learner.learning_rate(step)}
+
+    def _finish_step(self, learner: Learner, step: int) -> None:
+        """The checkpoint comes before the evaluation, so that not even a kill during that can lose it."""
+        config, cluster, last = self.config, self.cluster, step == self.steps
+        cluster.on_main(lambda: self.folder.append("metrics.jsonl", [self.metrics]))
+        if last or step % config.save_steps == 0:
+            self._checkpoint(learner, step, self.state_dict(), keep=config.save_total_limit)
+        if (last or step % config.eval_steps == 0) and (scores := self.evaluate(learner, step)):
+            self.metrics |= scores
+            cluster.on_main(lambda: self.folder.amend_metrics(self.metrics))
+        present = {name: value for name, value in self.metrics.items() if value is not None}
+        cluster.on_main(lambda: cluster.accelerator.log(present, step=step))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -169,39 +208,39 @@ class Loop(ABC):
 
     @contextmanager
     def _saving_on_stop(self, learner: Learner, step: int) -> Iterator[None]:
-        """For stretches in which the weights are exactly those after `step`."""
+        """Whatever ends this stretch, go back to its start, which is the end of `step`, and save that."""
+        state = copy.deepcopy(self.state_dict())
+        learner.mark()
         try:
             yield
-        except RewardError:
-            self._checkpoint(learner, step)
+        except BaseException as error:
+            # Saving takes every rank. Weights that cannot decode must not replace the last that could.
+            together = self.cluster.size == 1 or isinstance(error, SHARED_ERRORS)
+            at_once = self.cluster.interrupts.insisted
+            if together and not at_once and not isinstance(error, NotFinite) and learner.rewind():
+                self._checkpoint(learner, step, state, keep=None)
+                if isinstance(error, KeyboardInterrupt):
+                    raise KeyboardInterrupt(f"Stopped after step {step}. Run the same command to resume.") from None
             raise
-        except KeyboardInterrupt:
-            self._checkpoint(learner, step)
-            raise KeyboardInterrupt(f"Stopped after step {step}. Run the same command to resume.") from None
 
-    def _checkpoint(self, learner: Learner, step: int) -> None:
+    def _checkpoint(self, learner: Learner, step: int, state: Mapping[str, Any], *, keep: int | None) -> None:
         cluster, folder = self.cluster, self.folder
         if step == 0 or cluster.on_main(lambda: step in folder.saved_steps()):
             return
         try:
             with blame(f"cannot save step {step} in {folder.path} (is the disk full?); earlier checkpoints are whole"):
                 cluster.on_main(folder.begin_checkpoint)
-                save_checkpoint(folder.partial, learner, self.state_dict(), cluster, merge=self.merge)
+                save_checkpoint(folder.partial, step, learner, state, cluster, merge=self.merge)
                 cluster.gather(None)  # every rank's shard is written
-                cluster.on_main(lambda: folder.commit_checkpoint(step, self.config.save_total_limit))
+                cluster.on_main(lambda: folder.commit_checkpoint(step, keep))
         finally:
             if cluster.is_main:
                 folder.discard(folder.partial)
 
-    def _log(self, step: int) -> None:
-        if self.cluster.is_main:
-            self.folder.append("metrics.jsonl", [self.metrics])
-            self.cluster.accelerator.log({k: v for k, v in self.metrics.items() if v is not None}, step=step)
-
     @contextmanager
     def _trackers(self, done: int) -> Iterator[None]:
         accelerator, path = self.cluster.accelerator, self.folder.path.resolve()
-        run_id, settings = f"{derive_seed(str(path), self.identity.inputs()):x}", dict(self.identity.settings)
+        run_id, settings = f"{derive_seed(str(path), self.started):x}", dict(self.identity.settings)
         options = {
             "tensorboard": {"purge_step": done + 1},
             "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": settings},

@@ -4,26 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset, disable_progress_bars
+import pyarrow.parquet as pq
+from datasets import Dataset
 
 from prism_infer import PrismError, Sampling
-from prism_infer.internal import Location, blame
+from prism_infer.internal import Location, blame, same_place_near
 from prism_train.data.prompts import Prompts
-from prism_train.data.tables import read_file
-from prism_train.run.folder import RunFolder
+from prism_train.data.readers import read_file
+from prism_train.run.folder import PROMPTS, RunFolder
+from prism_train.run.secrets import WITHHELD
+from prism_train.run.trust import is_trusted
 
-PROMPTS = "prompts.parquet"
-EVAL_PROMPTS = "eval_prompts.parquet"
+_OTHER_WAYS = "give the rewards with --recipe FILE, or as --reward name=file.py:function"
 
 # Some runs of format 1 name a built-in reward by the module that then held it.
 _BUILT_IN_MODULES = ("prism_rewards.choice", "prism_rewards.tools")
 
 
 def save_prompts(path: Path, prompts: Prompts) -> None:
-    disable_progress_bars()
     partial = path.with_name(f".{path.name}")
     with blame(f"cannot write {path}"):
-        prompts.dataset.select(prompts.numbers).to_parquet(partial)
+        pq.write_table(prompts.dataset.with_format("arrow")[prompts.numbers], partial)
         partial.replace(path)
 
 
@@ -54,15 +55,33 @@ class SavedRun:
     def prompts(self, name: str = PROMPTS) -> Dataset | None:
         return read_file(self._folder.path / name) if self._folder and (self._folder.path / name).exists() else None
 
-    def rewards(self) -> Mapping[str, Any]:
-        """References for `load_reward`. Loading them runs the code that they name."""
-        references: dict[str, Any] = self._record.get("rewards", {})
-        if unnamed := [name for name, reference in references.items() if reference is None]:
-            raise PrismError(
-                f"the run's reward {unnamed[0]!r} was an object that cannot be imported; "
-                "give the rewards as --reward name=file.py:function"
-            )
-        return {name: _current(reference) for name, reference in references.items()}
+    def rewards(self, *, trusted: bool) -> Mapping[str, Any]:
+        """References for `load_reward`, which runs the code that they name.
+
+        Unless the user has said that the folder is `trusted`, they must have trained with these very references.
+        """
+        references = {}
+        for name, reference in self._record.get("rewards", {}).items():
+            if reference is None or WITHHELD in repr(reference):
+                lost = "a secret or an object among its arguments" if reference else "no name by which to import it"
+                raise PrismError(f"the run's reward {name!r} had {lost}; {_OTHER_WAYS}")
+            now = self._where_now(_current(reference))
+            if not (trusted or is_trusted(now)):
+                raise PrismError(
+                    f"the run's reward {name!r} is {now}, code that you have not trained with here. "
+                    f"Pass --trust-remote-code to run it, or {_OTHER_WAYS}"
+                )
+            references[name] = now
+        return references
+
+    def _where_now(self, reference: Any) -> Any:
+        """A file or a model that is gone may have moved with the run."""
+        if not isinstance(reference, str):
+            return {**reference, "use": self._where_now(reference["use"])}
+        source, colon, name = reference.rpartition(":") if ":" in reference else (reference, "", "")
+        if self._folder and Path(source).is_absolute() and not Path(source).exists():
+            source = str(next(iter(same_place_near(Path(source), self._folder.path)), source))
+        return source + colon + name
 
 
 def _current(reference: str | Mapping[str, Any]) -> str | Mapping[str, Any]:

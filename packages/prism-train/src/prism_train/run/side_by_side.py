@@ -8,7 +8,8 @@ from datasets import Dataset
 
 from prism_infer import PrismError, Sampling
 from prism_rewards import RewardSpec
-from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+from prism_train.run.folder import EVAL_PROMPTS
+from prism_train.run.saved import SavedRun
 
 logger = logging.getLogger("prism")
 
@@ -27,15 +28,15 @@ def shared_prompts(runs: Mapping[str, SavedRun]) -> Dataset:
     tables = {source: table for source, run in runs.items() if (table := run.prompts(EVAL_PROMPTS)) is not None}
     if not tables:
         raise PrismError("there are no held-out prompts; give --dataset, or train with an eval_dataset")
-    _agreed({source: table.to_list() for source, table in tables.items()}, "their held-out prompts", "--dataset")
+    _agreed({source: list(table) for source, table in tables.items()}, "their held-out prompts", "--dataset")
     return next(iter(tables.values()))
 
 
-def shared_rewards(runs: Mapping[str, SavedRun]) -> dict[str, RewardSpec]:
+def shared_rewards(runs: Mapping[str, SavedRun], *, trusted: bool) -> dict[str, RewardSpec]:
     """Every reward that any of the runs trained on."""
     by_name: dict[str, dict[str, RewardSpec]] = {}
     for source, run in runs.items():
-        for name, reference in run.rewards().items():
+        for name, reference in run.rewards(trusted=trusted).items():
             by_name.setdefault(name, {})[source] = reference
     if not by_name:
         raise PrismError("no run folder names the rewards; give each as --reward name=file.py:function")

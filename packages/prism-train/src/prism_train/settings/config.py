@@ -51,6 +51,7 @@ class TrainConfig:
         num_generations: Completions per prompt.
         max_prompt_length: In tokens, after the chat template. By default, what the model's context leaves.
         overlong_prompts: Stop before training, or drop them and say how many.
+        tools_column: If the data has it, a row's tools go to the chat template. With null only rewards get them.
         reward_weights: A weight for every reward: a baseline's trade-off, or PRISM's default one. Equal if left out.
         update: "branch", the default, is PRISM as in the paper, and "frontier" is ours. A stored run keeps its own.
         weight_concentration: Of the Dirichlet that draws each prompt's weights; null always uses `reward_weights`.
@@ -86,6 +87,7 @@ class TrainConfig:
         warm_start_steps: Supervised steps on `warm_start_column` before RL, the same for every method.
         eval_steps: How often to score the evaluation prompts. The last step always does.
         reward_timeout_s: For one call of one reward.
+        allow_changed_rewards: Resume although a reward, or your own algorithm's code, has changed. run.json keeps both.
     """
 
     output_dir: Annotated[str, FREE]
@@ -99,6 +101,7 @@ class TrainConfig:
     max_completion_length: Annotated[int, ABOVE_ZERO, WARM] = 512
     max_prompt_length: Annotated[int | None, ABOVE_ZERO, WARM] = None
     overlong_prompts: Annotated[Literal["error", "drop"], WARM] = "error"
+    tools_column: Annotated[str | None, RL, WARM] = "tools"
     temperature: Annotated[float, ABOVE_ZERO] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, ZERO_OR_MORE] = 0
@@ -152,6 +155,7 @@ class TrainConfig:
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], FREE] = ()
     num_completions_to_log: Annotated[int, ZERO_OR_MORE, FREE, RL] = 8
     reward_timeout_s: Annotated[float, ABOVE_ZERO, FREE] = DEFAULT_TIMEOUT_S
+    allow_changed_rewards: Annotated[bool, FREE, RL] = False
     progress: Annotated[bool, FREE] = True
 
     @field_validator("output_dir", mode="before")
@@ -217,9 +221,17 @@ class TrainConfig:
         return self.mini_batch_size // self.num_generations if self.mini_batch_size else self.prompts_per_step
 
     @property
+    def updates_per_step(self) -> int:
+        return self.num_iterations * self.prompts_per_step // self.prompts_per_update
+
+    @property
     def sampling(self) -> Sampling:
         return Sampling(
-            max_new_tokens=self.max_completion_length, temperature=self.temperature, top_p=self.top_p, top_k=self.top_k
+            max_new_tokens=self.max_completion_length,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            skip_special_tokens=False,  # rewards see all that was generated
         )
 
     def steps_for(self, prompts: int) -> int:

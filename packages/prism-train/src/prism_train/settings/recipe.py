@@ -96,18 +96,29 @@ def _make_parser() -> Parser:
     return parser
 
 
+def _checked_text(path: Path) -> str:
+    with blame(f"cannot read the recipe {path}"):
+        text = path.read_text(encoding="utf-8-sig")
+        try:
+            written = yaml.load(text, _UniqueKeys)
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from None
+        if not isinstance(written, dict):
+            raise ValueError("it must hold lines of `setting: value`")
+    return text
+
+
+def recipe_rewards(path: Path) -> dict[str, Any]:
+    """A recipe's rewards alone. It need not be complete, since flags may have given the rest."""
+    rewards = get_loader("yaml")(_checked_text(path)).get("rewards")
+    if not isinstance(rewards, dict):
+        raise PrismError(f"the recipe {path} has no `rewards`")
+    return rewards
+
+
 def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
     """Paths in a recipe are relative to the working directory, as those in flags are."""
-    parser, text = _make_parser(), "{}"
-    if path is not None:
-        with blame(f"cannot read the recipe {path}"):
-            text = path.read_text(encoding="utf-8-sig")
-            try:
-                written = yaml.load(text, _UniqueKeys)
-            except yaml.YAMLError as error:
-                raise ValueError(" ".join(str(error).split())) from None
-            if not isinstance(written, dict):
-                raise ValueError("it must hold lines of `setting: value`")
+    parser, text = _make_parser(), "{}" if path is None else _checked_text(path)
     parser.add_argument("--recipe", action="config", help=SUPPRESS)
     values = parse_flags(parser, [f"--recipe={text}", *flags])
     if not values["dataset"]:

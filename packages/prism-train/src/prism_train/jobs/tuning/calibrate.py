@@ -15,7 +15,8 @@ from prism_train.jobs.evaluate import summarise
 from prism_train.jobs.tuning.search import DEFAULT_BUDGET
 from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, strengths
 from prism_train.rollout.trial import try_policy
-from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+from prism_train.run.folder import EVAL_PROMPTS
+from prism_train.run.saved import SavedRun
 
 MIN_PROMPTS = 4
 
@@ -33,7 +34,7 @@ class End:
     @property
     def gains(self) -> bool:
         """Whether the gain's whole 95% interval is above 0."""
-        return self.gain is not None and self.gain.half_width is not None and self.gain.mean > self.gain.half_width
+        return self.gain is not None and self.gain.above_zero
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def calibrate(
     table = run.prompts(EVAL_PROMPTS) if dataset is None else dataset
     if table is None or len(table) < MIN_PROMPTS:
         raise PrismError(f"calibrating needs {MIN_PROMPTS} or more held-out prompts; give --dataset or an eval_dataset")
-    specs = run.rewards() if rewards is None else rewards
+    specs = run.rewards(trusted=load_options.get("trust_remote_code", False)) if rewards is None else rewards
     if missing := [name for name in names if name not in specs]:
         raise PrismError(f"calibrating needs every reward; give --reward {missing[0]}=file.py:function")
     most_tries = 1 + len(names) * len(ladder)
@@ -80,11 +81,11 @@ def calibrate(
     prompts = Prompts.for_policy(table, loaded, sampling.max_new_tokens)
     numbers = prompts.sample(budget // most_tries)
     samples = budget // most_tries // len(numbers)
-    rows = [(number, prompts.row(number)) for number in numbers for _ in range(samples)]
+    rows = prompts.repeated(numbers, samples)
     usual = try_policy(loaded, rows, scorers, sampling, progress=progress)
 
     def try_end(name: str, strength: float) -> End:
-        weights = {other: float(other == name) for other in names}
+        weights = loaded.config.all_on(name)
         scorer = {name: scorers[name]}
         trials = try_policy(loaded, rows, scorer, sampling, weights=weights, strength=strength, progress=progress)
         result = summarise(str(policy), weights, trials, usual, samples)
@@ -92,6 +93,8 @@ def calibrate(
 
     calibration = largest_strength(names, ladder, try_end)
     if save:
+        if read_config(locate(policy)).step != loaded.config.step:
+            raise PrismError(f"{policy} has trained further meanwhile, so nothing was saved; calibrate it again")
         save_strength(policy, calibration.strength)
     return calibration
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from prism_infer import Preset, PrismError
 from prism_train.display.estimates import Estimate
+from prism_train.jobs.tuning.confirm import Confirmation
 from prism_train.jobs.tuning.goal import Goal
 from prism_train.jobs.tuning.space import Space
 from prism_train.jobs.tuning.surrogate import Surrogate
@@ -16,12 +17,17 @@ ZOOM_ROUND = 3
 MIN_BUDGET, DEFAULT_BUDGET = 32, 512
 
 # Given (row number, weighting) pairs, the rewards of one rollout each: [rollouts,N], with NaN for missing.
-Roll = Callable[[Sequence[tuple[int, Preset]]], np.ndarray]
+# Calls with the same turn use the same seeds.
+Roll = Callable[[Sequence[tuple[int, Preset]], int], np.ndarray]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`estimated` [C,N] is the search's view of each candidate; `confirmed` is the winner on fresh prompts."""
+    """`estimated` [C,N] is the search's view of each candidate; `confirmed` is the winner on fresh prompts.
+
+    Args:
+        gain: of the search's favourite over the default weights on those prompts, in what is maximised.
+    """
 
     candidates: list[Preset]
     estimated: np.ndarray
@@ -29,18 +35,23 @@ class Outcome:
     confirmed: Mapping[str, Estimate]
     meets_goal: bool
     rollouts: int
+    gain: Estimate | None
 
     @property
     def preset(self) -> Preset:
         return self.candidates[self.winner]
 
+    @property
+    def is_default(self) -> bool:
+        return self.winner == 0
+
 
 def search(
     space: Space, goal: Goal, roll: Roll, rows: Sequence[int], fresh: Sequence[int], budget: int, seed: int
 ) -> Outcome:
-    """Spend `budget` rollouts in all: on `rows` to find a winner, then one on each of `fresh` to confirm it."""
+    """Spend `budget` rollouts in all: on `rows` to find a favourite, and on `fresh` to try it beside the default."""
     rng, candidates = np.random.default_rng(seed), space.candidates()
-    order = np.resize(rng.permutation(rows), budget - len(fresh))
+    order = np.resize(rng.permutation(rows), budget - 2 * len(fresh))
     tried, scores = np.empty(0, dtype=int), np.empty((0, len(goal.names)))
 
     def fit() -> list[Surrogate]:
@@ -53,7 +64,7 @@ def search(
             picks = [goal.best(np.stack([model.draw(rng) for model in models], -1)) for _ in numbers]
         else:
             picks = np.resize(rng.permutation(len(candidates)), len(numbers)).tolist()
-        rolled = roll([(int(number), candidates[pick]) for number, pick in zip(numbers, picks, strict=True)])
+        rolled = roll([(int(number), candidates[pick]) for number, pick in zip(numbers, picks, strict=True)], done)
         tried, scores = np.concatenate([tried, picks]), np.concatenate([scores, rolled])
         models = fit()
         if done == ZOOM_ROUND:
@@ -61,16 +72,23 @@ def search(
             models = fit()
 
     estimated = np.stack([model.mean for model in models], -1)
-    # A winner right at a requirement's edge would fail its confirmation half the time.
-    margin = np.stack([np.hypot(model.std, model.noise / np.sqrt(len(fresh))) for model in models], -1)
-    winner = goal.best(estimated, margin)
-    rolled = roll([(number, candidates[winner]) for number in fresh])
-    confirmed = {
-        name: Estimate.of(values[has].tolist(), "rows")
-        for name, (values, has) in zip(goal.names, _scored(goal, rolled), strict=True)
-    }
-    meets_goal = goal.shortfall(np.array([estimate.mean for estimate in confirmed.values()])) <= 1e-12
-    return Outcome(candidates, estimated, winner, confirmed, bool(meets_goal), len(tried) + len(fresh))
+    # To be confirmed, a favourite must clear a requirement by its interval, and by the error of its own estimate.
+    errors = [(model.std, model.noise / np.sqrt(len(fresh))) for model in models]
+    margin = np.stack([np.hypot(own, confirming) + 2 * confirming for own, confirming in errors], -1)
+    favourite = goal.best(estimated, margin)
+
+    def confirm(pick: int) -> Confirmation:
+        rolled = roll([(number, candidates[pick]) for number in fresh], 0)
+        _scored(goal, rolled)
+        return Confirmation(goal, rolled)
+
+    ours, usual = confirm(favourite), confirm(0)
+    gain = ours.gain_over(usual)
+    beaten = ours.meets_goal and gain is not None and gain.above_zero
+    winner, result = (0, usual) if usual.meets_goal and not beaten else (favourite, ours)
+    return Outcome(
+        candidates, estimated, winner, result.estimates, result.meets_goal, len(tried) + 2 * len(fresh), gain
+    )
 
 
 def _scored(goal: Goal, scores: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -35,7 +35,7 @@ class Space:
         strengths(self.max_strength)  # refuses one that is out of range
 
     def candidates(self) -> list[Preset]:
-        """An even lattice of weights, and a coarser one's edge at each strength; all at each of three γ.
+        """The default; then an even lattice, and a coarser one's edge at each strength, all at each of three γ.
 
         Stretching weights from inside the lattice would only give points that are there already.
         """
@@ -45,8 +45,14 @@ class Space:
         points += [(shares, strength) for strength in strengths(self.max_strength) for shares in edge]
         gammas = sorted({0.0, config.gamma, HIGH_GAMMA}) if config.has_negative else [0.0]
         return self._distinct(
-            [self._preset(shares, gamma, strength) for gamma in gammas for shares, strength in points]
+            [self.default, *(self._preset(shares, gamma, strength) for gamma in gammas for shares, strength in points)]
         )
+
+    @property
+    def default(self) -> Preset:
+        config = self.config
+        shares = np.array(normalize_weights(config.default_weights, config.rewards))
+        return self._preset(shares, config.gamma if config.has_negative else 0.0, 1.0)
 
     def place(self, preset: Preset) -> tuple[float, ...]:
         return (*self.config.stretched(preset.weights, preset.strength), preset.gamma)
@@ -67,7 +73,9 @@ class Space:
 
     def _preset(self, shares: np.ndarray, gamma: float, strength: float) -> Preset:
         weights = dict(zip(self.config.rewards, shares.round(4).tolist(), strict=True))
-        return Preset(weights=weights, gamma=round(gamma, 4), strength=round(strength, 3))
+        return Preset(
+            weights=weights, gamma=round(gamma, 4), strength=round(strength, 3), confirmed_at_step=self.config.step
+        )
 
     def _distinct(self, presets: Sequence[Preset]) -> list[Preset]:
         first: dict[tuple[float, ...], Preset] = {}

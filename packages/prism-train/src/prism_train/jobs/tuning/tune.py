@@ -4,7 +4,6 @@ import dataclasses
 import logging
 import random
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +17,10 @@ from prism_train.data.prompts import Prompts
 from prism_train.jobs.tuning.front import draw_front
 from prism_train.jobs.tuning.goal import Goal
 from prism_train.jobs.tuning.search import DEFAULT_BUDGET, MIN_BUDGET, Outcome, Roll, search
-from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, Space
+from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, Space, strengths
 from prism_train.rollout.trial import try_policy
-from prism_train.run.saved import EVAL_PROMPTS, SavedRun
+from prism_train.run.folder import EVAL_PROMPTS
+from prism_train.run.saved import SavedRun
 
 
 def roller(
@@ -30,14 +30,12 @@ def roller(
     sampling: Sampling,
     progress: bool = False,
 ) -> Roll:
-    calls = count()
-
-    def roll(pairs: Sequence[tuple[int, Preset]]) -> np.ndarray:
+    def roll(pairs: Sequence[tuple[int, Preset]], turn: int) -> np.ndarray:
         trials = try_policy(
             policy,
             [(number, rows[number]) for number, _ in pairs],
             rewards,
-            dataclasses.replace(sampling, seed=derive_seed(sampling.seed, next(calls))),
+            dataclasses.replace(sampling, seed=derive_seed(sampling.seed, turn)),
             weights=[preset.weights for _, preset in pairs],
             gamma=[preset.gamma for _, preset in pairs],
             strength=[preset.strength for _, preset in pairs],
@@ -67,6 +65,8 @@ def tune(
 ) -> Outcome:
     """Find the weights, γ and strength that best meet a goal, and save them as the preset `name` if they are confirmed.
 
+    The policy's default weights are confirmed beside them, and stay unless they are beaten.
+
     By default the mean reward is maximised, with the run's prompts, rewards, temperature and length.
     """
     run, config = SavedRun(policy), read_config(locate(policy))
@@ -76,8 +76,8 @@ def tune(
         check_preset_target(policy, name)
     if budget < MIN_BUDGET:
         raise PrismError(f"budget must be at least {MIN_BUDGET} rollouts, got {budget}")
-    space = Space(config, max_strength)
-    specs = run.rewards() if rewards is None else rewards
+    strengths(max_strength)  # refuses one that is out of range
+    specs = run.rewards(trusted=load_options.get("trust_remote_code", False)) if rewards is None else rewards
     table, held_out = (run.prompts(), run.prompts(EVAL_PROMPTS)) if dataset is None else (dataset, None)
     if not specs or table is None:
         raise PrismError(f"{policy} is not in a run folder; give --dataset and each --reward name=file.py:function")
@@ -91,9 +91,17 @@ def tune(
         if part is not None
     ]
     rows = [row for part in tables for row in part]
-    searched, fresh = _split([repr(row["prompt"]) for row in rows], len(table), budget // 4, seed)
+    searched, fresh = _split([repr(row["prompt"]) for row in rows], len(table), budget // 5, seed)
 
-    outcome = search(space, goal, roller(loaded, rows, scorers, sampling, progress), searched, fresh, budget, seed)
+    outcome = search(
+        Space(loaded.config, max_strength),
+        goal,
+        roller(loaded, rows, scorers, sampling, progress),
+        searched,
+        fresh,
+        budget,
+        seed,
+    )
     if outcome.meets_goal and name is not None:
         if name in config.presets:
             logging.getLogger("prism").warning("Replacing the preset %r, which was %s", name, config.presets[name])
