@@ -2,15 +2,17 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 
 from prism_infer import Policy, PrismError
 from prism_infer.policy.storage import save_strength
-from prism_train import evaluate
+from prism_train import evaluate, load_table
 from prism_train.run.folder import RunFolder
-from runs import DATA, train
+from prism_train.run.saved import SavedRun
+from runs import DATA, even, low, train
 from tiny import TOOLS
 
 
@@ -100,3 +102,15 @@ def test_a_format_1_run_resumes_after_a_move_and_on_values_that_its_reader_chang
     straight = train(moved / "base", tmp_path / "straight", update="frontier", **settings)
     assert resumed[-1]["grad_norm"] == pytest.approx(straight[-1]["grad_norm"], abs=1e-5)
     assert len(train(moved / "base", moved / "run", dataset=same, **settings | {"max_steps": 4})) == 4
+
+
+def test_a_format_2_run_with_a_format_3_policy_opens_and_resumes(tmp_path):
+    run, rows = thaw(3, tmp_path), load_table(tmp_path / "rows.jsonl")
+    assert reply(run, "mine") == (tmp_path / "expected.txt").read_text()
+    assert [row["gold"] for row in SavedRun(run).prompts()] == ["007", 2**70, {"a": 1}, 1e-12, None]
+    rewards = {"low": low, "even": even, "length": {"use": "tool_length", "max_words": 9}}
+    settings = {"rewards": rewards, "dataset": rows, "lora_rank": 2, "update": "frontier"}
+    settings["allow_changed_rewards"] = sys.version_info[:2] != (3, 11)  # which compiled the frozen run's rewards
+    resumed, straight = (train(tmp_path / "base", folder, **settings) for folder in (run, tmp_path / "straight"))
+    assert [row["grad_norm"] for row in resumed] == pytest.approx([row["grad_norm"] for row in straight], abs=1e-5)
+    assert Policy.from_pretrained(run).config.presets["mine"].confirmed_at_step == 2

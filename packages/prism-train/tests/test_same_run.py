@@ -1,8 +1,10 @@
 """A run folder is ours alone, knows all that shaped it, and carries neither secrets nor the right to run code."""
 
+import argparse
 import functools
 import json
 import shutil
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -117,9 +119,15 @@ def closing_over(cut):
     return lambda completion_ids, **_: [ids[0] < cut for ids in completion_ids]
 
 
+def reading_flags(cut):
+    flags = argparse.Namespace(cut=cut, unread=time.time())
+    return lambda completion_ids, **_: [ids[0] < flags.cut for ids in completion_ids]
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        reading_flags,
         Judge,
         closing_over,
         lambda cut: {"use": "tool_length", "max_words": cut},

@@ -11,9 +11,10 @@ import inspect
 import re
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from prism_rewards import RewardModel, bounds_of
@@ -21,6 +22,8 @@ from prism_train.run.secrets import is_secret
 
 _OURS = ("prism_core", "prism_rewards", "prism_infer", "prism_train")
 _SCALARS = bool | int | float | None
+_SETTINGS_SIZE = 64  # a larger container is data, and is not searched for secrets
+_NAMESPACES = Namespace | SimpleNamespace
 _CONTAINERS = list | tuple | set | frozenset | dict
 
 # A reward may keep a cache or a log in a list or a dict, so each counts as it was when this process first saw it.
@@ -72,14 +75,15 @@ def _assigned(function: Any, *operations: str) -> set[str]:
     return {name for operation, name in _instructions(code) if operation in operations} if code else set()
 
 
-def _copied(value: Any, depth: int = 16) -> Any:
+def _copied(value: Any, depth: int = 8, few: bool = True) -> Any:
     """Containers as lists, in a fixed order and without secrets."""
     if not isinstance(value, _CONTAINERS):
         return value
+    few = few and len(value) <= _SETTINGS_SIZE
     if isinstance(value, dict):
-        value = [pair for pair in value.items() if not _is_credential(*pair)]
+        value = [pair for pair in value.items() if not (few and _is_credential(*pair))]
     items = sorted(value, key=repr) if isinstance(value, set | frozenset) else value
-    return [_copied(item, depth - 1) for item in items if not _is_credential("", item)] if depth else []
+    return [_copied(item, depth - 1, few) for item in items if not (few and _is_credential("", item))] if depth else []
 
 
 class _Walk:
@@ -106,7 +110,7 @@ class _Walk:
                 self._note_all({name: getattr(value, "fget", value) for name, value in vars(owner).items()})
         elif hasattr(type(target), "cache_info") or isinstance(target, staticmethod | classmethod):
             self.visit(target.__wrapped__)
-        elif is_reward or isinstance(target, RewardModel) or _is_users(type(target).__module__):
+        elif is_reward or isinstance(target, RewardModel | _NAMESPACES) or _is_users(type(target).__module__):
             self._instance(target)
 
     def _function(self, function: FunctionType) -> None:
@@ -132,12 +136,15 @@ class _Walk:
         self._note_all({name: value for name, value in read.items() if name not in state})
 
     def _instance(self, target: Any) -> None:
-        kind, own = type(target), _is_users(type(target).__module__)
+        """Of the user's objects, the attributes that their code reads; of a library's, the public ones."""
+        kind = type(target)
         self.visit(kind)
+        own = _is_users(kind.__module__) or isinstance(target, _NAMESPACES)
+        read = {name for steps in self.code for operation, name in steps if operation in ("LOAD_ATTR", "LOAD_METHOD")}
         methods = [method for owner in kind.__mro__ for name, method in vars(owner).items() if "init__" not in name]
         state = {name for method in methods for name in _assigned(method, "STORE_ATTR")}
-        attributes = getattr(target, "__dict__", {}).items()
-        self._note_all({name: value for name, value in attributes if name not in state and (own or name[0] != "_")})
+        names = [name for name in getattr(target, "__dict__", {}) if (name in read if own else name[0] != "_")]
+        self._note_all({name: vars(target)[name] for name in names if name not in state})
 
     def _note_all(self, values: Mapping[str, Any]) -> None:
         for name, value in values.items():
