@@ -1,5 +1,6 @@
 """Each architecture decodes and trains as its own forward pass has it, or is refused in words."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -72,9 +73,12 @@ def test_an_architecture(kind, tmp_path):
     check_decoding(policy, PeftModel.from_pretrained(stock(kind, base), tmp_path / "run/policy").eval())
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3_moe", "granite", "gemma2", "mamba"])
+@pytest.mark.parametrize("kind", CONFIGS)
 def test_rounding_in_bfloat16_changes_no_path(kind, tmp_path):
-    assert Policy.from_base(save_family(tmp_path, kind), dtype="bfloat16").model.prism_path == documented_paths()[kind]
+    path = "refused"
+    with contextlib.suppress(PrismError):
+        path = Policy.from_base(save_family(tmp_path, kind), dtype="bfloat16").model.prism_path
+    assert path == documented_paths()[kind]
 
 
 def test_lora_on_fused_experts_is_merged(tmp_path):

@@ -96,7 +96,7 @@ def measure_decoding(
             seconds[name].append(time.perf_counter() - start)
             memory.setdefault(name, machine.peak_memory_gb(place))
     return {
-        "setting": f"{backbone.num_parameters() / 1e6:.3g}M parameters, {str(backbone.dtype).removeprefix('torch.')}, "
+        "setting": f"{backbone.num_parameters() / 1e6:,.1f}M parameters, {str(backbone.dtype).removeprefix('torch.')}, "
         f"batch {batch_size}, {prompt_tokens} + {new_tokens} tokens{', compiled' * compile}, median of {repeats}",
         "tokens": batch_size * new_tokens,
         "seconds": {name: median(times[1:]) for name, times in seconds.items()},

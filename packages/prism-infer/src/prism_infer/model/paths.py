@@ -22,7 +22,7 @@ from prism_infer.model.rows import Lane, rows_forward
 
 _PROMPT_LENGTHS, _REPLY_LENGTH, _PREFIX_LENGTH = (4, 9), 3, 2
 _EXACT = 1e-3  # of the logits' spread
-_ROUNDINGS = 3.0  # a gap may be this many times the one that rounding alone makes
+_ROUNDINGS = 2.0  # a gap may be this many times what rounding alone makes; right paths stay under 1
 
 
 def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
@@ -62,11 +62,11 @@ class _Trial:
             return "folded"
         if torch.equal(self.plain, self._plain(0 * self.offsets)):
             raise ValueError("it does not read its tokens through its embedding layer, so branches cannot differ")
-        if not self._agrees(self._whole_rows(), slack=3):
+        if not self._agrees(self._whole_rows(), slack=2):
             raise ValueError("a token's logits depend on later tokens or on the rest of the batch")
         if self._works(lambda: self._decoded(padded=True)):
             return "padded rows"
-        if not self._agrees(self._decoded(padded=False), slack=3):
+        if not self._agrees(self._decoded(padded=False), slack=2):
             raise ValueError("decoding from its cache does not give what its plain forward pass gives")
         return "unpadded rows"
 
@@ -86,6 +86,7 @@ class _Trial:
         return False
 
     def _agrees(self, logits: Tensor, slack: float = 1) -> bool:
+        """`slack` is for the last resort, where rounding must not get a sound model refused."""
         gap, spread = _distance(logits, self.plain), _distance(self.plain[0], self.plain[1])
         return gap <= _EXACT * spread or gap <= slack * _ROUNDINGS * self._rounding
 
