@@ -34,18 +34,20 @@ def main(
     run, policy = SavedRun(folder), Policy.from_pretrained(folder)
     names, table, settings = policy.config.rewards, run.prompts(), run.settings("temperature", "max_completion_length")
     assert table is not None
-    rows = table.shuffle(seed=1).to_list()
+    rows = list(table.shuffle(seed=1))
     sampling = Sampling(temperature=settings["temperature"], max_new_tokens=settings["max_completion_length"], seed=1)
-    roll = roller(policy, rows, {name: load_reward(spec) for name, spec in run.rewards().items()}, sampling)
+    roll = roller(
+        policy, rows, {name: load_reward(spec) for name, spec in run.rewards(trusted=False).items()}, sampling
+    )
     grid = [
         Preset(weights={name: picks.count(name) / parts for name in names}, gamma=policy.config.gamma)
         for picks in combinations_with_replacement(names, parts)
     ]
-    scores = roll([(row, preset) for preset in grid for row in range(prompts)]).reshape(len(grid), prompts, -1)
+    scores = roll([(row, preset) for preset in grid for row in range(prompts)], 0).reshape(len(grid), prompts, -1)
     best = grid[Goal(names, maximize, require).best(np.nanmean(scores, 1))]
 
     def show(title: str, preset: Preset, rollouts: int) -> None:
-        rolled = roll([(row % len(rows), preset) for row in range(prompts, prompts + final)])
+        rolled = roll([(row % len(rows), preset) for row in range(prompts, prompts + final)], 1)
         means = [f"{name} {Estimate.of(values.tolist(), 'rows')}" for name, values in zip(names, rolled.T, strict=True)]
         print(f"{title}: {rollouts} rollouts, {preset}: {', '.join(means)}", flush=True)
 

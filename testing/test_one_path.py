@@ -108,3 +108,10 @@ def test_what_a_template_cannot_show_is_refused(messages, tools, message):
     tokenizer = make_tokenizer("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}:")
     with pytest.raises(PrismError, match=message):
         encode_prompt(tokenizer, messages, tools=tools)
+
+
+def test_a_template_that_reads_only_content_parts_gets_them():
+    tokenizer = make_tokenizer(
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}:"
+    )
+    assert tokenizer.decode(encode_prompt(tokenizer, "hello")) == "hello:"

@@ -1,20 +1,18 @@
 """The one path from a prompt to token ids."""
 
-import re
 from collections.abc import Collection
 from datetime import datetime
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.prompts.control import ControlTokens
-from prism_infer.prompts.messages import Message, Prompt, Tools, read_messages, read_tools
+from prism_infer.prompts.messages import Prompt, Tools, read_messages, read_tools
+from prism_infer.prompts.template import SAMPLE, render
 
 RAW_PREFIX_LENGTH = 4
 
-_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _ROLES = ("system", "user", "assistant", "tool")
 _CONTROL: WeakKeyDictionary[PreTrainedTokenizerBase, ControlTokens] = WeakKeyDictionary()
 
@@ -44,8 +42,8 @@ def encode_prompt(
     control = _control_of(tokenizer)
     with blame("the chat template cannot render the prompt"):
         messages = control.shield(messages)
-        text = _render(tokenizer, messages, control.shield(listed), today)
-        if listed and text == _render(tokenizer, messages, None, today):
+        text = render(tokenizer, messages, control.shield(listed), today)
+        if listed and text == render(tokenizer, messages, None, today):
             raise PrismError("this model's chat template ignores tools; describe them in a system message instead")
     for message in messages:
         if message["role"] not in _ROLES and message["content"].strip() not in text:
@@ -71,19 +69,6 @@ def _control_of(tokenizer: PreTrainedTokenizerBase) -> ControlTokens:
         tokenizer("")  # this turns off any truncation or padding that tokenizer.json asks for
         _CONTROL[tokenizer] = ControlTokens(tokenizer)
     return _CONTROL[tokenizer]
-
-
-def _render(tokenizer: PreTrainedTokenizerBase, messages: list[Message], tools: Any, today: datetime | None) -> str:
-    template = tokenizer.get_chat_template(tools=tools)
-    if today:  # a template's arguments cannot be functions
-        template = _CLOCK.sub(lambda call: repr(today.strftime(call[2])), template)
-    options = {"tools": tools, "chat_template": template}
-    continued = messages[-1]["role"] == "assistant"
-    return str(
-        tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=not continued, continue_final_message=continued, **options
-        )
-    )
 
 
 def closing_length(tokenizer: PreTrainedTokenizerBase) -> int:
@@ -114,8 +99,10 @@ def stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -
 def turn_end_id(tokenizer: PreTrainedTokenizerBase, stop_ids: Collection[int]) -> int:
     """Of `stop_ids`, the one with which the chat template ends the assistant's turn; or else the tokenizer's."""
     if tokenizer.chat_template:
-        turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
-        after = str(tokenizer.apply_chat_template(turns, tokenize=False)).rpartition("\N{SECTION SIGN}")[2]
+        turns = [
+            {"role": role, "content": text} for role, text in (("user", "a"), ("assistant", SAMPLE), ("user", "a"))
+        ]
+        after = render(tokenizer, turns).rpartition(SAMPLE)[2]
         for token in tokenizer(after, add_special_tokens=False)["input_ids"]:
             if token in stop_ids:
                 return int(token)

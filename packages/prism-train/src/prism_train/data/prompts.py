@@ -70,7 +70,8 @@ class Prompts:
             try:
                 ids = encode_prompt(tokenizer, row["prompt"], tools=row.get(tools_column), today=today)
             except PrismError as error:
-                raise PrismError(f"row {number}: {error}") from None
+                hint = ", and set tools_column: null" if "ignores tools" in str(error) else ""
+                raise PrismError(f"row {number}: {error}{hint}") from None
             if not starts_turn(tokenizer, row["prompt"]):
                 self._continued.add(number)
             if max_length is not None and len(ids) > max_length:
