@@ -55,8 +55,8 @@ class Engine:
 
     def reset(self) -> None:
         """Drop every request and start from an empty cache."""
-        self._runner.cache.clear()
         self._scheduler = Scheduler(self._runner.cache, self.max_rows)
+        self._runner.cache.clear()
 
     @property
     def running(self) -> int:

@@ -47,6 +47,7 @@ def _control_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, AddedToken]
 
 class ControlTokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        tokenizer("")  # this turns off any truncation or padding that tokenizer.json asks for
         self._backend, self._tokens = tokenizer.backend_tokenizer, _control_tokens(tokenizer)
         self._unknown = tokenizer.unk_token_id
         self._nonce = secrets.token_hex(8)  # so that no text holds a mark by chance or by design

@@ -2,19 +2,18 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.prompts.control import ControlTokens
 from prism_infer.prompts.messages import Prompt, Tools, read_messages, read_tools
-from prism_infer.prompts.template import SAMPLE, render
+from prism_infer.prompts.template import SAMPLE, per_template, render
 
 RAW_PREFIX_LENGTH = 4
 
 _ROLES = ("system", "user", "assistant", "tool")
-_CONTROL: WeakKeyDictionary[PreTrainedTokenizerBase, ControlTokens] = WeakKeyDictionary()
+_control_of = per_template(ControlTokens)
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -62,13 +61,6 @@ def encode_reply(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 def starts_turn(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> bool:
     """Whether the reply is a message of its own, and does not continue the prompt's text."""
     return bool(tokenizer.chat_template) and (isinstance(prompt, str) or prompt[-1]["role"] != "assistant")
-
-
-def _control_of(tokenizer: PreTrainedTokenizerBase) -> ControlTokens:
-    if tokenizer not in _CONTROL:
-        tokenizer("")  # this turns off any truncation or padding that tokenizer.json asks for
-        _CONTROL[tokenizer] = ControlTokens(tokenizer)
-    return _CONTROL[tokenizer]
 
 
 def closing_length(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -1,9 +1,10 @@
 """Running a model's chat template."""
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +14,19 @@ from prism_infer.prompts.messages import Message
 SAMPLE = "\N{SECTION SIGN}"  # text that no template writes
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_WANTS_PARTS: WeakKeyDictionary[PreTrainedTokenizerBase, bool] = WeakKeyDictionary()
+_T = TypeVar("_T")
+
+
+def per_template(compute: Callable[[PreTrainedTokenizerBase], _T]) -> Callable[[PreTrainedTokenizerBase], _T]:
+    """Remember a result for as long as the tokenizer lives and keeps its template."""
+    known: WeakKeyDictionary[PreTrainedTokenizerBase, tuple[Any, _T]] = WeakKeyDictionary()
+
+    def remembered(tokenizer: PreTrainedTokenizerBase) -> _T:
+        if tokenizer not in known or known[tokenizer][0] != tokenizer.chat_template:
+            known[tokenizer] = tokenizer.chat_template, compute(tokenizer)
+        return known[tokenizer][1]
+
+    return remembered
 
 
 def render(
@@ -29,12 +42,10 @@ def render(
     return str(tokenizer.apply_chat_template(messages, tools=tools, chat_template=template, tokenize=False, **options))
 
 
+@per_template
 def _wants_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some multimodal models' templates show nothing of a message whose content is a string."""
-    if tokenizer not in _WANTS_PARTS:
-        as_text, as_parts = (_shows(tokenizer, content) for content in (SAMPLE, [{"type": "text", "text": SAMPLE}]))
-        _WANTS_PARTS[tokenizer] = as_parts and not as_text
-    return _WANTS_PARTS[tokenizer]
+    return not _shows(tokenizer, SAMPLE) and _shows(tokenizer, [{"type": "text", "text": SAMPLE}])
 
 
 def _shows(tokenizer: PreTrainedTokenizerBase, content: Any) -> bool:

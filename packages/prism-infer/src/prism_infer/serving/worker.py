@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from prism_infer.engine.engine import Engine
@@ -92,16 +93,27 @@ class Worker:
 
     def _run(self) -> None:
         while True:
-            while not (self.engine.busy and self._inbox.empty()):
-                try:
-                    message = self._inbox.get(timeout=RETRY_S if self.trouble else None)
-                except queue.Empty:
-                    self._try_engine()
-                    continue
-                if message is None:
+            try:
+                if self.engine.busy and self._inbox.empty():
+                    self._publish(self.engine.step())
+                elif (message := self._inbox.get(timeout=RETRY_S if self.trouble else None)) is None:
                     return
-                self._receive(*message)
-            self._publish(self.engine.step())
+                else:
+                    self._receive(*message)
+            except queue.Empty:
+                self._try_engine()
+            except Exception as error:
+                self._start_over(error)
+
+    def _start_over(self, error: Exception) -> None:
+        """The engine could not even clear a failure away, as after losing its device."""
+        unfinished = [*self._owners, *filter(None, [self._trial])]
+        for completion in unfinished:
+            completion.error, completion.finish_reason = error, "error"
+        with suppress(Exception):
+            self.engine.reset()
+        self.trouble = True
+        self._publish(unfinished)
 
     def _try_engine(self) -> None:
         if self._trial is None:
@@ -132,7 +144,8 @@ class Worker:
             job, index = self._owners[completion]
             if completion.error:
                 job.failed = True
-                self._try_engine()
+                if not self.trouble:
+                    self._try_engine()
             else:
                 self._metrics.completion_tokens.inc()
                 tokens, reason = len(completion.token_ids), completion.finish_reason

@@ -240,7 +240,10 @@ class Loop(ABC):
     @contextmanager
     def _trackers(self, done: int) -> Iterator[None]:
         accelerator, path = self.cluster.accelerator, self.folder.path.resolve()
-        run_id, settings = f"{derive_seed(str(path), self.started):x}", dict(self.identity.settings)
+        run_id, settings = (
+            f"{derive_seed(path.name, self.started, self.identity.tokens):x}",
+            dict(self.identity.settings),
+        )
         options = {
             "tensorboard": {"purge_step": done + 1},
             "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": settings},
