@@ -183,3 +183,10 @@ def test_a_data_set_saved_to_disk(tmp_path):
     assert [load_table(tmp_path, split=split)[0]["prompt"] for split in (None, "test")] == ["train", "test"]
     with pytest.raises(PrismError, match="no split 'validation'"):
         load_table(tmp_path, split="validation")
+
+
+@pytest.mark.parametrize(("default", "expected"), [("train", "test"), ("dev", "dev")])
+def test_a_loader_gives_held_out_rows_for_evaluation(tmp_path, default, expected):
+    code = f"from datasets import Dataset\ndef rows(split='{default}'): return Dataset.from_dict({{'prompt': [split]}})"
+    _, held_out = load_data(Data(eval_dataset=f"{write(tmp_path / 'mine.py', code)}:rows"))
+    assert held_out[0]["prompt"] == expected

@@ -59,10 +59,7 @@ def load_split(
             )
     elif ":" in str(source):
         with blame(f"the loader {source} failed"):
-            loader = import_reference(str(source))
-            if split or ("train" not in usual and "split" in inspect.signature(loader).parameters):
-                options["split"] = splits[-1]
-            table = loader(**options)
+            table = _call_loader(str(source), split, "train" not in usual, options)
     else:
         with blame(f"{str(source)!r} is not a file or folder, and cannot be fetched as a hub id"):
             found = datasets.load_dataset(
@@ -70,6 +67,15 @@ def load_split(
             )
         table = _choose(found, source, splits, is_default=True)
     return _with_prompt(table, source, prompt_column)
+
+
+def _call_loader(reference: str, split: str | None, held_out: bool, options: dict[str, Any]) -> Any:
+    """Held-out rows are its `test` split, unless it has a default of its own other than `train`."""
+    loader = import_reference(reference)
+    parameter = inspect.signature(loader).parameters.get("split")
+    if held_out and not split and parameter and parameter.default in ("train", parameter.empty):
+        split = "test"
+    return loader(**options, **({"split": split} if split else {}))
 
 
 def _choose(found: Any, source: Location, splits: Sequence[str], *, is_default: bool) -> Dataset:

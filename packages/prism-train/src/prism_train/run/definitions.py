@@ -52,7 +52,8 @@ def _digest(value: Any) -> str:
 
 def _is_credential(name: Any, value: Any) -> bool:
     """It may be renewed during a run. Longer text that holds one still counts, by its digest."""
-    return is_secret(name, value) and not (isinstance(value, str) and len(value.split()) > 2)
+    is_prose = isinstance(value, str) and len(value.split()) > 2
+    return not (is_prose or callable(value)) and is_secret(name, value)
 
 
 def _is_users(module: str | None) -> bool:

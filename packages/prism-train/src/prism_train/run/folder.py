@@ -126,13 +126,13 @@ class RunFolder:
         self.discard(self.partial)
         self.partial.mkdir(parents=True)
 
-    def commit_checkpoint(self, step: int, keep: int | None) -> None:
+    def commit_checkpoint(self, step: int, keep: int) -> None:
         """One rename makes the checkpoint count, after all that it relies on is on disk."""
         _sync(*self.partial.rglob("*"), self.partial, *self.path.glob("*.jsonl"))
         self.partial.rename(self.checkpoint(step))
         _sync(self.partial.parent)
         self._publish(step)
-        for old in self.saved_steps()[:-keep] if keep else []:
+        for old in self.saved_steps()[:-keep]:
             self.discard(self.checkpoint(old))
 
     def _publish(self, step: int) -> None:

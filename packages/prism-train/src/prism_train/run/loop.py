@@ -43,6 +43,10 @@ from prism_train.run.step_bar import StepBar
 from prism_train.settings.config import TrainConfig
 
 
+class SaveFailed(PrismError):
+    """One rank alone may raise it, so nothing that takes them all may follow."""
+
+
 class Loop(ABC):
     """Checks its data when built; `train` loads the model. Every random draw follows from the seed and the step."""
 
@@ -217,13 +221,14 @@ class Loop(ABC):
             # Saving takes every rank. Weights that cannot decode must not replace the last that could.
             together = self.cluster.size == 1 or isinstance(error, SHARED_ERRORS)
             at_once = self.cluster.interrupts.insisted
-            if together and not at_once and not isinstance(error, NotFinite) and learner.rewind():
-                self._checkpoint(learner, step, state, keep=None)
+            if together and not at_once and not isinstance(error, NotFinite | SaveFailed) and learner.rewind():
+                # The checkpoint before it stays, since these weights may be what went wrong.
+                self._checkpoint(learner, step, state, keep=max(2, self.config.save_total_limit))
                 if isinstance(error, KeyboardInterrupt):
                     raise KeyboardInterrupt(f"Stopped after step {step}. Run the same command to resume.") from None
             raise
 
-    def _checkpoint(self, learner: Learner, step: int, state: Mapping[str, Any], *, keep: int | None) -> None:
+    def _checkpoint(self, learner: Learner, step: int, state: Mapping[str, Any], *, keep: int) -> None:
         cluster, folder = self.cluster, self.folder
         if step == 0 or cluster.on_main(lambda: step in folder.saved_steps()):
             return
@@ -233,6 +238,8 @@ class Loop(ABC):
                 save_checkpoint(folder.partial, step, learner, state, cluster, merge=self.merge)
                 cluster.gather(None)  # every rank's shard is written
                 cluster.on_main(lambda: folder.commit_checkpoint(step, keep))
+        except PrismError as error:
+            raise SaveFailed(str(error)) from error
         finally:
             if cluster.is_main:
                 folder.discard(folder.partial)
@@ -240,10 +247,8 @@ class Loop(ABC):
     @contextmanager
     def _trackers(self, done: int) -> Iterator[None]:
         accelerator, path = self.cluster.accelerator, self.folder.path.resolve()
-        run_id, settings = (
-            f"{derive_seed(path.name, self.started, self.identity.tokens):x}",
-            dict(self.identity.settings),
-        )
+        run_id = f"{derive_seed(path.name, self.started, self.identity.tokens):x}"
+        settings = dict(self.identity.settings)
         options = {
             "tensorboard": {"purge_step": done + 1},
             "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": settings},
