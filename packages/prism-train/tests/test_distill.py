@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ from prism_train import distill
 from prism_train.cli import main
 from prism_train.run.folder import RunFolder
 from runs import DATA, train
+from tiny import TEMPLATE, save_model
 
 LOAD = """
 import sys
@@ -50,3 +52,26 @@ def test_the_teacher_decodes_at_the_given_strength(base_model, tmp_path):
     main(["distill", f"{tmp_path}/run", "--out", f"{tmp_path}/out", *flags])
     folder = RunFolder(tmp_path / "out/run")
     assert folder.record()["identity"]["coefficients"] == [2, -1, 0] and len(folder.metrics()) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}, {"warm_start_steps": 1}])
+def test_an_export_has_its_bases_own_config_and_tokenizer_files(tmp_path, settings):
+    """As transformers 4 wrote them, which is how it and Ollama need them."""
+    base, out = Path(save_model(tmp_path / "base")), tmp_path / "plain"
+    config, tokenizer = (json.loads((base / name).read_text()) for name in ("config.json", "tokenizer_config.json"))
+    config = {name: value for name, value in config.items() if name not in ("rope_parameters", "dtype")}
+    (base / "config.json").write_text(json.dumps(config | {"rope_theta": 5e5, "torch_dtype": "bfloat16"}))
+    (base / "tokenizer_config.json").write_text(json.dumps(tokenizer | {"chat_template": TEMPLATE}))
+    (base / "chat_template.jinja").unlink()
+    train(str(base), tmp_path / "run", max_steps=1, **settings)
+    distill(tmp_path / "run", out, max_steps=1, prompts_per_step=2, dtype="float32", progress=False)
+    assert json.loads((out / "config.json").read_text()) == config | {"rope_theta": 5e5, "torch_dtype": "float32"}
+    assert (out / "tokenizer_config.json").read_text() == (base / "tokenizer_config.json").read_text()
+    assert not (out / "chat_template.jinja").exists()
+
+
+def test_an_export_keeps_its_own_files_if_the_base_has_changed(tmp_path):
+    train(save_model(tmp_path / "base"), tmp_path / "run", max_steps=1, lora_rank=0)
+    save_model(tmp_path / "base", rms_norm_eps=0.1)
+    distill(tmp_path / "run", tmp_path / "plain", max_steps=1, prompts_per_step=2, progress=False)
+    assert json.loads((tmp_path / "plain/config.json").read_text())["rms_norm_eps"] == 1e-6

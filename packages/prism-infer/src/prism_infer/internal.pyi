@@ -40,6 +40,7 @@ from .policy.config import (
     normalize_weights as normalize_weights,
     parse_weights as parse_weights,
 )
+from .policy.export import export_model as export_model
 from .policy.storage import (
     CONFIG as CONFIG,
     PREFIXES as PREFIXES,

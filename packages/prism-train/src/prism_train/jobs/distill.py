@@ -3,7 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import shutil
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from datasets import Dataset
 
-from prism_infer import Policy, PrismError
+from prism_infer import Policy, PolicyConfig, PrismError
 from prism_infer.internal import (
     ADAPTER_WEIGHTS,
     PREFIXES,
@@ -21,6 +20,7 @@ from prism_infer.internal import (
     Weights,
     blame,
     check_unused,
+    export_model,
     find_base,
     locate,
     read_config,
@@ -75,6 +75,13 @@ class Distiller(Loop):
             if ADAPTER_WEIGHTS in teacher.files
             else (self.model, None)
         )
+
+    @property
+    def origin(self) -> PolicyConfig:
+        """The teacher's config, with an adapter's base model where it is now."""
+        if ADAPTER_WEIGHTS not in self.teacher_config.files:
+            return self.teacher_config
+        return self.teacher_config.model_copy(update={"base_model": self.architecture()[0]})
 
     def load(self, source: Location) -> Policy:
         options: dict[str, Any] = {"base_model": self._base_model, "trust_remote_code": self.config.trust_remote_code}
@@ -149,9 +156,7 @@ def distill(
 
     def finish() -> dict[str, Any]:
         with blame(f"cannot write the model to {out}"):
-            for name in set(read_config(student).files) - {PREFIXES}:
-                (out / name).parent.mkdir(exist_ok=True)
-                Path(shutil.copyfile(student / name, out / ".copying")).replace(out / name)
+            export_model(student, loop.origin, out, trust_remote_code=loop.config.trust_remote_code)
         report = _compare(loop, student, rows, scorers, steering)
         write_atomically(out / "distill_report.json", json.dumps(report, indent=2) + "\n")
         return report
