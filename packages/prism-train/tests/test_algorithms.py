@@ -195,7 +195,7 @@ def frontier_shares(change, steps):
     ("change", "steps"),
     [
         (lambda step, a: a[0, :1].fill_(-1000) if step == 1 else None, 20),
-        (lambda step, a: a.mul_(50) if step < 20 else None, 70),
+        (lambda step, a: a.mul_(50) if step < 20 else None, 540),
         (lambda step, a: a[int(step % 6 == 0) :].fill_(torch.nan), 120),
     ],
     ids=["an outlier", "an early scale", "mostly missing"],
@@ -203,6 +203,11 @@ def frontier_shares(change, steps):
 def test_frontier_keeps_equal_rewards_equal(change, steps):
     first, second = frontier_shares(change, steps)
     assert first == pytest.approx(second, abs=0.15)
+
+
+def test_a_reward_that_saturates_does_not_gain_weight_under_frontier():
+    first, second = frontier_shares(lambda step, a: a.mul_(0.1) if step > 50 else None, 150)
+    assert first < second / 3
 
 
 def test_frontier_logs_each_rewards_scale(base_model, tmp_path):

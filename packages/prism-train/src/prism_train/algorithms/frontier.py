@@ -11,7 +11,9 @@ from prism_rewards import Reward
 from prism_train.algorithms.algorithm import BranchedAlgorithm
 from prism_train.settings.config import TrainConfig
 
-WINDOW = 256  # groups
+# The memory is long because a reward that saturates varies less: a scale that followed it would raise its weight,
+# until it had won outright.
+WINDOW_STEPS = 500
 OUTLIER = 25.0  # times the upper quartile
 
 
@@ -35,7 +37,7 @@ class Frontier(BranchedAlgorithm):
             scored = scores[scores.isfinite().sum(1) > 1]
             if len(scored):
                 latest = torch.cat([self.variances[index], group_variance(scored.T[None])])
-                self.variances[index] = latest[-max(WINDOW, len(scored)) :]
+                self.variances[index] = latest[-WINDOW_STEPS * len(rewards) :]
         alpha = self.coefficients(weights)[:, : len(self.reward_names)]
         return pooled_advantages(rewards, alpha, self._pooled())
 
@@ -48,7 +50,7 @@ class Frontier(BranchedAlgorithm):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if "steps" in state:  # run format 1 has the sum of the steps' mean variances
-            groups = min(WINDOW, int(state["steps"]) * self.config.prompts_per_step)
+            groups = min(WINDOW_STEPS, int(state["steps"])) * self.config.prompts_per_step
             state = {"variances": [mean.repeat(groups) for mean in state["variance"] / state["steps"]]}
         super().load_state_dict(state)
 

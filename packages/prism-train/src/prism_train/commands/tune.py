@@ -82,7 +82,10 @@ def _search(flags: Mapping[str, Any]) -> None:
         )
         sys.exit(1)
     if outcome.is_default:
-        print(f"The default weights stay: the best found gains {outcome.gain}, or misses a requirement.")
+        why = "missed a requirement" if outcome.gain and outcome.gain.above_zero else "is not clearly better"
+        print(
+            f"The default weights stay. The search's favourite gained {outcome.gain} and {why}; try a larger --budget."
+        )
     else:
         print(f"It gains {outcome.gain} over the default weights.")
     if name is not None:
