@@ -16,19 +16,19 @@ REWARDS = {"brief": brief, "thorough": thorough}
 THOROUGH_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 TESTS = {"test": "trained forms", "new forms": "held-out forms"}  # both on held-out topics
 SETTINGS: dict[str, Any] = {
-    "max_steps": 36,
+    "max_steps": 32,
     "prompts_per_step": 2,
     "num_generations": 8,
     "max_completion_length": MAX_TOKENS,
     "temperature": 0.8,
     "epsilon": 0.9,  # a wide clip lets the branches part further from the mixture
     "epsilon_high": 3.0,
-    "prefix_learning_rate": 2e-2,
+    "prefix_learning_rate": 2.5e-2,
     "learning_rate": 2.5e-4,
     "lora_rank": 8,
     "gradient_accumulation_steps": 2,
 }
-CALIBRATION: dict[str, Any] = {"max_strength": 4, "budget": 576}  # two replies to each validation prompt
+CALIBRATION: dict[str, Any] = {"max_strength": 2, "budget": 320}  # two replies to each validation prompt
 
 Results = dict[str, dict[str, dict[str, Any]]]  # by test, then by weighting
 

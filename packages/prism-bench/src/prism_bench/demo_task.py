@@ -12,9 +12,10 @@ from prism_rewards.internal import Completion
 
 MAX_TOKENS = 56
 MIN_WORDS = 5
-BRIEF_WORDS = 8
-FULL_WORDS = 36
-CUT_OFF_SHARE = 0.8  # much less, and both rewards pull to short replies; at 1, plain questions never learn to finish
+# Each reward is level past its best length. So neither pays for fragments, and whichever is losing pulls the harder.
+BRIEF_WORDS, WORDY = 14, 30
+FULL_WORDS, FEW_WORDS = 34, 6
+CUT_OFF_SHARE = 0.87  # much less, and both rewards pull to short replies; at 1, plain questions never learn to finish
 
 TOPICS = """
     violin river tiger bridge castle desert forest glacier harbor library lighthouse market museum piano rainbow
@@ -58,30 +59,35 @@ def demo_prompts(split: str = "train") -> Dataset:
 
 class _Reply(NamedTuple):
     sentences: list[list[str]]  # the words of each whole one; there are none unless they say what the topic is
+    rest: list[str]  # the words after them, where it is cut off
     finished: bool
 
 
 def _read(completion: Completion, ids: Sequence[int], topic: str) -> _Reply:
     text = completion_text(completion).strip().strip('"')
-    *whole, _ = re.split(r"[.!]+", text.lower())
-    sentences = [re.findall(r"[a-z]+(?:['-][a-z]+)*", sentence) for sentence in whole]
+    parts = re.split(r"[.!]+", text.lower())
+    *sentences, rest = (re.findall(r"[a-z]+(?:['-][a-z]+)*", part) for part in parts)
     finished = len(ids) < MAX_TOKENS and text.endswith((".", "!"))
     if not sentences or not text[:1].isupper():
-        return _Reply([], finished)
+        return _Reply([], rest, finished)
     first = sentences[0]
     on_topic = any(word.startswith(topic) for word in first[:4])
     informative = {word for word in first if word not in _FILLER and not word.startswith(topic)}
     sound = all(words and words[-1] not in _DANGLING and "sentence" not in words for words in sentences)
-    return _Reply(
-        sentences if on_topic and len(first) >= MIN_WORDS and len(informative) >= 2 and sound else [], finished
-    )
+    answers = on_topic and len(first) >= MIN_WORDS and len(informative) >= 2
+    return _Reply(sentences if answers and sound else [], rest, finished)
+
+
+def _ramp(words: int, worst: int, best: int) -> float:
+    """From 0.15 at `worst` to 1 at `best`, and level beyond them."""
+    return 0.15 + 0.85 * min(1.0, max(0.0, (words - worst) / (best - worst)))
 
 
 @bounded((0, 1))
 def brief(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """1 for a sound reply of up to eight words, falling to 0.15.
+    """1 for a sound reply of up to 14 words, falling to 0.15 at 30.
 
     One that is cut off gets under 0.1, and more the shorter its first sentence, so that a group of them still teaches.
     """
@@ -91,7 +97,7 @@ def brief(
             return 0.0
         if not reply.finished:
             return 0.1 * max(0.1, 1 - len(reply.sentences[0]) / 40)
-        return min(1.0, max(0.15, 1 - (sum(map(len, reply.sentences)) - BRIEF_WORDS) / 28))
+        return _ramp(sum(map(len, reply.sentences)), WORDY, BRIEF_WORDS)
 
     return [score(reply) for reply in map(_read, completions, completion_ids, topic)]
 
@@ -100,9 +106,13 @@ def brief(
 def thorough(
     completions: Sequence[Completion], completion_ids: Sequence[Sequence[int]], topic: Sequence[str], **columns: Any
 ) -> list[float]:
-    """Distinct words in a sound reply's whole sentences, as a share of thirty-six, and less if it is cut off."""
-    return [
-        min(1.0, len({word for words in reply.sentences for word in words}) / FULL_WORDS)
-        * (1 if reply.finished else CUT_OFF_SHARE)
-        for reply in map(_read, completions, completion_ids, topic)
-    ]
+    """From 0.15 for a sound reply of 6 distinct words to 1 for one of 34, and less if it is cut off.
+
+    The words of an unfinished sentence count. Otherwise going on would seldom pay, and every reply would shrink.
+    """
+
+    def score(reply: _Reply) -> float:
+        distinct = len({word for words in (*reply.sentences, reply.rest) for word in words})
+        return _ramp(distinct, FEW_WORDS, FULL_WORDS) * (1 if reply.finished else CUT_OFF_SHARE)
+
+    return [score(reply) if reply.sentences else 0.0 for reply in map(_read, completions, completion_ids, topic)]

@@ -36,7 +36,7 @@ class Pane {
     this.colours = new Map(policy.rewards.map((name, i) => [name, COLOURS[i % COLOURS.length]]));
     this.sliders = new Map(policy.rewards.map((name) => [name, this.addSlider(name, this.colours.get(name))]));
     this.gamma = policy.has_negative ? this.addSlider("γ (negative)", NEGATIVE_COLOUR) : null;
-    this.strength = policy.rewards.length > 1 ? this.addSlider("strength", "transparent") : null;
+    this.strength = policy.rewards.length > 1 ? this.addSlider("strength", NEGATIVE_COLOUR) : null;
     const presets = [["default", { ...policy, weights: policy.default_weights }], ...Object.entries(policy.presets)];
     this.select = this.root.querySelector("select");
     this.select.append(new Option("custom"), ...presets.map(([name]) => new Option(name)));
@@ -76,11 +76,12 @@ class Pane {
   }
 
   // A branch pushes a token by its coefficient times how much likelier than the mixture it finds the token.
+  // A reward that strength steers away from gets no credit.
   colouredToken({ token, logprob, branches }, { weights, gamma, strength }) {
     const share = (of, name) => of[name] / Object.values(of).reduce((a, b) => a + b);
     const usual = (name) => share(this.policy.default_weights, name);
     const stretched = (name) => usual(name) + (strength ?? 1) * (share(weights, name) - usual(name));
-    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * (weights ? stretched(name) : 1));
+    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * (weights ? Math.max(0, stretched(name)) : 1));
     const pushes = Object.entries(branches).map(([name, own]) => [name, coefficient(name) * (own - logprob)]);
     const [name, push] = pushes.reduce((a, b) => (b[1] > a[1] ? b : a));
     const span = Object.assign(document.createElement("span"), { textContent: token });
