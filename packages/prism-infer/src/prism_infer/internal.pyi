@@ -48,6 +48,7 @@ from .policy.storage import (
     check_preset_target as check_preset_target,
     locate as locate,
     read_config as read_config,
+    run_of as run_of,
     save_preset as save_preset,
     save_strength as save_strength,
     write_config as write_config,

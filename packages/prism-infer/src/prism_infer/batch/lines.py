@@ -14,6 +14,7 @@ from prism_infer.generation import Policy
 
 ADDED = ("completion", "finish_reason", "completion_tokens")
 
+_CHECKED_SAMPLING = TypeAdapter(Sampling)
 _LENGTHS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
 _SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens")
 # A line that has one of these expects it to change the reply.
@@ -52,7 +53,7 @@ def request_for(
     if isinstance(changes.get("stop"), str):
         changes["stop"] = [changes["stop"]]
     with blame("a sampling setting is wrong"):
-        sampling = TypeAdapter(Sampling).validate_python(dataclasses.asdict(sampling) | changes)
+        sampling = _CHECKED_SAMPLING.validate_python(dataclasses.asdict(sampling) | changes)
     steered: dict[str, Any] = {name: [own.get(name, given)] for name, given in steering.items()}
     (request,) = policy.requests(
         [row.get("prompt", row.get("messages"))], sampling, tools=[own.get("tools")], **steered

@@ -15,11 +15,8 @@ CONFIG = "prism_config.json"
 PREFIXES = "prefixes.safetensors"
 
 _STAGING = ".saving-"
-_PREFERRED = (
-    "adapter_config.json",
-    "model.safetensors",
-    "chat_template.jinja",
-)  # by transformers, to what else is there
+# transformers prefers these to whatever else is there.
+_PREFERRED = ("adapter_config.json", "model.safetensors", "chat_template.jinja")
 
 
 def locate(source: Location, *, revision: str | None = None) -> Path:
@@ -37,6 +34,15 @@ def locate(source: Location, *, revision: str | None = None) -> Path:
         raise PrismError(f"the run in {folder} has not saved a policy yet; train or resume it first")
     own = (folder / CONFIG).exists() and not (folder / "run.json").is_file()
     return folder / "policy" if (folder / "policy").is_dir() and not own else folder
+
+
+def run_of(policy: Location) -> Path | None:
+    """The run folder that `policy` is, or whose policy it is."""
+    path = Path(policy).expanduser().resolve()
+    candidates = [path]
+    if path.name == "policy":
+        candidates += [path.parent, path.parent.parent.parent]  # RUN/policy, or RUN/checkpoints/step-N/policy
+    return next((folder for folder in candidates if (folder / "run.json").is_file()), None)
 
 
 def read_config(folder: Path, *, whole: bool = True) -> PolicyConfig:
@@ -88,9 +94,7 @@ def write_policy(folder: Path, config: PolicyConfig, write_files: Callable[[Path
 
 
 def _replaceable_files(folder: Path) -> set[str]:
-    place = folder.resolve()
-    runs = [place, *([place.parent, place.parent.parent.parent] if place.name == "policy" else [])]
-    if (folder / CONFIG).exists() and not any((run / "run.json").exists() for run in runs):
+    if (folder / CONFIG).exists() and run_of(folder) is None:
         return set(read_config(folder, whole=False).files)
     if (folder / CONFIG).exists() or (folder / "run.json").exists():
         raise PrismError(f"{folder} belongs to a training run, which will write there again; choose another folder")

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 
 from prism_infer import PrismError, Sampling
-from prism_infer.internal import Location, blame, same_place_near
+from prism_infer.internal import Location, blame, run_of, same_place_near
 from prism_train.data.prompts import Prompts
 from prism_train.data.readers import read_file
 from prism_train.run.folder import PROMPTS, RunFolder
@@ -32,11 +32,7 @@ class SavedRun:
     """The run that `policy` came from, if it is a run folder or the policy inside one."""
 
     def __init__(self, policy: Location) -> None:
-        path = Path(policy).expanduser().resolve()
-        candidates = [path]
-        if path.name == "policy":
-            candidates += [path.parent, path.parent.parent.parent]  # RUN/policy, or RUN/checkpoints/step-N/policy
-        self._folder = next((RunFolder(folder) for folder in candidates if (folder / "run.json").is_file()), None)
+        self._folder = RunFolder(path) if (path := run_of(policy)) else None
         self._record = self._folder.record() if self._folder else {}
         self.found = self._folder is not None
 
