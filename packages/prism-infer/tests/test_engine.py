@@ -50,8 +50,9 @@ def test_decoder_equals_each_branch_alone(kind, batch):
             torch.einsum("k,ktv->tv", torch.tensor(request.coefficients), logits), tokens, temperature=temperature
         )
         assert out.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
-        assert list(out.branch_logprobs[0]) == [["a", "b", "negative"][lane] for lane in request.lanes]
-        for lane, name in zip(request.lanes, out.branch_logprobs[0], strict=True):
+        lanes = [branch for branch, factor in enumerate(request.coefficients) if factor]
+        assert list(out.branch_logprobs[0]) == [["a", "b", "negative"][lane] for lane in lanes]
+        for lane, name in zip(lanes, out.branch_logprobs[0], strict=True):
             expected = token_logprobs(logits[lane], tokens, temperature=temperature)
             assert [step[name] for step in out.branch_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
 

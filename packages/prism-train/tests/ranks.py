@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from blends import blend_update_errors
 from equations import errors_against_the_paper
 from prism_infer import PrismError
 from prism_rewards import RewardError
@@ -56,6 +57,21 @@ for strategy in STRATEGIES:
     same_weights = saved_tensors(out / f"epochs-{strategy}") == saved_tensors(out / f"epochs-{strategy}-resumed")
     results[f"resume {strategy} paper"] = straight == resumed and same_weights
     results[f"gap {strategy}"] = max(row["sampler_logprob_gap"] for row in straight)
+
+
+for strategy, rank in itertools.product(STRATEGIES, [0, 4]):
+    settings = {"distributed": strategy, "lora_rank": rank, "gradient_checkpointing": bool(rank)}
+    errors = blend_update_errors(gradient_accumulation_steps=3, learning_rate=0.03, **settings)
+    results[f"blend {strategy} {rank}"] = max(errors)
+    name, settings = (
+        f"blend-{strategy}-{rank}",
+        settings | {"method": "blend", "dtype": "bfloat16" if rank else "float32"},
+    )
+    straight = train(model, out / name, **settings)
+    train(model, out / f"{name}-resumed", max_steps=2, **settings)
+    resumed = train(model, out / f"{name}-resumed", **settings)
+    same_weights = saved_tensors(out / name) == saved_tensors(out / f"{name}-resumed")
+    results[f"resume {strategy} blend {rank}"] = straight == resumed and same_weights
 
 
 def uneven(completion_ids, **columns):
@@ -128,8 +144,10 @@ except PrismError as error:
     results["pickle"] = str(error)
 
 for kind, strategy in [("gemma3", "ddp"), ("gemma3", "zero2"), ("qwen3_moe", "ddp"), ("qwen3_moe", "zero3")]:
-    metrics = train(str(out / kind), out / f"{kind}-{strategy}", distributed=strategy, max_steps=2)
-    results[f"family {kind} {strategy}"] = max(row["sampler_logprob_gap"] for row in metrics)
+    for method in ("prism", "blend"):
+        folder = out / f"{kind}-{strategy}-{method}"
+        metrics = train(str(out / kind), folder, distributed=strategy, method=method, max_steps=2)
+        results[f"family {folder.name}"] = max(row["sampler_logprob_gap"] for row in metrics)
 
 (out / f"rank-{torch.distributed.get_rank()}.json").write_text(json.dumps(results))
 torch.distributed.barrier()

@@ -9,8 +9,9 @@ import pytest
 import torch
 from peft import PeftModel
 
+from blends import widen_steering
 from families import CONFIGS, FAMILIES, auto_class, save_family
-from prism_infer import Policy, PrismError, Sampling
+from prism_infer import Policy, PrismError, Sampling, export
 from prism_train import distill
 from runs import low, train
 from tiny import make_tokenizer, save_model
@@ -73,6 +74,22 @@ def test_an_architecture(kind, tmp_path):
     check_decoding(policy, PeftModel.from_pretrained(stock(kind, base), tmp_path / "run/policy").eval())
 
 
+@pytest.mark.parametrize("kind", [kind for kind, path in documented_paths().items() if path != "refused"])
+def test_a_blend_of_an_architecture_decodes_as_its_exports(kind, tmp_path):
+    run, base = tmp_path / "run", save_family(tmp_path / "base", kind)
+    metrics = train(base, run, method="blend", max_steps=2, max_completion_length=10, blend_learning_rate=1e-2)
+    assert all(row["sampler_logprob_gap"] < 1e-3 < row["grad_norm"] for row in metrics)
+    widen_steering(run)
+    policy, weights = Policy.from_pretrained(run, dtype="float32"), {"low": 1, "even": 0}
+    export(run, tmp_path / "plain", weights=weights)
+    sampling = Sampling(max_new_tokens=5, temperature=1, seed=0, ignore_eos=True)
+    requests = policy.requests([*PROMPTS[::3], "hi"], sampling, weights=[weights, weights, {"low": 0, "even": 1}])
+    plain = Policy.from_base(tmp_path / "plain", dtype="float32")
+    ours, exported = policy.decode(requests), plain.decode(plain.requests([*PROMPTS[::3], "hi"], sampling))
+    same = [a.logprobs == pytest.approx(b.logprobs, abs=1e-3) for a, b in zip(ours, exported, strict=True)]
+    assert same == [True, True, False]
+
+
 @pytest.mark.parametrize("kind", CONFIGS)
 def test_rounding_in_bfloat16_changes_no_path(kind, tmp_path):
     path = "refused"
@@ -131,11 +148,18 @@ def test_an_export_loads_as_its_base_does_and_stops_where_the_policy_stops(kind,
     (base / "preprocessor_config.json").write_text('{"size": 8}')
     (base / "generation_config.json").write_text('{"eos_token_id": 7, "temperature": 0.6}')  # which cannot be saved
     train(str(base), tmp_path / "run", max_steps=1)
-    distill(tmp_path / "run", out, rewards={}, max_steps=1, prompts_per_step=2, dtype="float32", progress=False)
+    weights = {"low": 1, "even": 1}
+    distill(
+        tmp_path / "run",
+        out,
+        weights=weights,
+        rewards={},
+        max_steps=1,
+        prompts_per_step=2,
+        dtype="float32",
+        progress=False,
+    )
     model, report = auto_class(kind).from_pretrained(out, output_loading_info=True)
     assert not report["missing_keys"] and type(model) is type(stock(kind, base))
     assert model.generation_config.eos_token_id == [2, 7]
-    assert {path.name for path in out.iterdir()} == {path.name for path in base.iterdir()} | {
-        "run",
-        "distill_report.json",
-    }
+    assert {path.name for path in out.iterdir()} == {path.name for path in base.iterdir()} | {"distill_report.json"}

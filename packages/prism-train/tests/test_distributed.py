@@ -78,6 +78,11 @@ def test_a_step_is_the_papers_equations(ranks, strategy):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_blends_update_equals_its_formula(ranks, strategy):
+    assert max(cases(ranks, f"blend {strategy}")) < 1e-4
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_old_logprobs_have_no_dropout(ranks, strategy):
     assert max(cases(ranks, f"gap {strategy}")) < 1e-4
 

@@ -42,7 +42,7 @@ def test_a_format_1_run_opens_and_resumes_with_the_update_that_it_recorded(tmp_p
 def test_a_format_1_preset_decodes_the_same_after_the_policy_is_calibrated(tmp_path):
     run = thaw(1, tmp_path)
     save_strength(run, 5)
-    assert json.loads((run / "policy/prism_config.json").read_text())["format_version"] == 3
+    assert json.loads((run / "policy/prism_config.json").read_text())["format_version"] == 4
     assert reply(run, "mine") == (tmp_path / "expected.txt").read_text()
 
 

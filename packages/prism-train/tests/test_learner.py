@@ -135,7 +135,7 @@ def test_a_non_finite_loss_changes_no_weight():
 
 @pytest.mark.parametrize("update", RULES)
 def test_kl_to_the_base_pulls_towards_it(update):
-    base = Frozen(Policy.from_model(make_model("qwen2"), make_tokenizer()), (1.0,), 0.7)
+    base = Frozen(Policy.from_model(make_model("qwen2"), make_tokenizer()), lambda _: (1.0,), 0.7)
     learner, _ = make_learner(update=update, reference=base, beta=1.0, max_grad_norm=0, learning_rate=1e-3)
     rollouts = learner.with_reference_logprobs(fixed_rollouts(update))
     rollouts.advantages.zero_()
@@ -144,7 +144,7 @@ def test_kl_to_the_base_pulls_towards_it(update):
 
 
 def test_distillation_gradient_equals_autograd():
-    teacher = Frozen(start_policy("phi"), (0.5, 0.6, -0.1), 0.7)
+    teacher = Frozen(start_policy("phi"), lambda _: (0.5, 0.6, -0.1), 0.7)
     (batch,) = micro_batches(fixed_rollouts("branch"), 1, start_policy("phi").config, torch.device("cpu"))
     policy = start_policy("phi")
     student = policy.model.requires_grad_(True)

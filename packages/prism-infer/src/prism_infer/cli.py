@@ -9,6 +9,8 @@ from prism_infer.batch.output import check_output
 from prism_infer.commands import Parser, dispatch, given, take
 from prism_infer.engine.request import DEFAULT_BATCH_SIZE, Sampling
 from prism_infer.errors import PrismError, short_errors
+from prism_infer.exporting.checks import export_scales
+from prism_infer.files import check_unused
 from prism_infer.policy.config import parse_weights
 from prism_infer.policy.storage import locate, read_config
 from prism_infer.serving.limits import Limits
@@ -17,14 +19,19 @@ if TYPE_CHECKING:
     from prism_infer.generation import Policy
 
 
-def _policy_parser(command: str, about: str | None) -> Parser:
+def _loading_parser(command: str, about: str | None) -> Parser:
     parser = Parser(prog=f"prism-infer {command}", description=about)
     parser.add_argument("policy", help="A run folder, a policy folder or a hub id.")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
-    parser.add_argument("--device", help="By default the GPU, if there is one.")
     parser.add_argument("--revision", help="Of a policy on the hub.")
     parser.add_argument("--base_model", help="Where the adapter's base model is, if it has moved.")
     parser.add_argument("--trust_remote_code", action="store_true")
+    return parser
+
+
+def _policy_parser(command: str, about: str | None) -> Parser:
+    parser = _loading_parser(command, about)
+    parser.add_argument("--device", help="By default the GPU, if there is one.")
     parser.add_argument("--max_batch_size", type=int, default=DEFAULT_BATCH_SIZE, help="Completions decoded at once.")
     parser.add_argument("--kv_budget_gb", type=float, help="By default half of a GPU's free memory, or 4 on a CPU.")
     parser.add_argument("--compile", action="store_true", help="Use torch.compile, and CUDA graphs on a GPU.")
@@ -107,6 +114,28 @@ def _serve(arguments: Sequence[str]) -> None:
     serve(_load(flags), name, flags["host"], flags["port"], api_key, limits, **_engine_options(flags))
 
 
+def _export(arguments: Sequence[str]) -> None:
+    """Write a blend policy at some weights, or a baseline, as a plain model or a PEFT adapter."""
+    parser = _loading_parser("export", _export.__doc__)
+    parser.add_argument("--out", required=True, help="A new folder.")
+    parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset. By default the policy's.")
+    parser.add_argument("--strength", type=float, help="By default the preset's or the policy's.")
+    parser.add_argument(
+        "--adapter", action="store_true", help="A PEFT adapter; without --weights, the shared one and one per reward."
+    )
+    parser.add_argument("--gguf", action="store_true", help="Each adapter for llama.cpp too.")
+    flags = parser.read(arguments)
+    flags["weights"] = parse_weights(flags["weights"])
+    check_unused(Path(flags["out"]).expanduser())
+    export_scales(read_config(locate(flags["policy"], revision=flags["revision"])), flags["weights"], flags["strength"])
+
+    from prism_infer.exporting.export import export
+
+    export(**flags)
+    print(f"The export is in {flags['out']}")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     with short_errors():
-        dispatch("prism-infer", "Decode and serve PRISM policies.", {"generate": _generate, "serve": _serve}, argv)
+        commands = {"generate": _generate, "serve": _serve, "export": _export}
+        dispatch("prism-infer", "Decode, serve and export policies.", commands, argv)

@@ -1,7 +1,9 @@
 """Naming and writing files."""
 
 import os
-from collections.abc import Collection
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -9,7 +11,8 @@ from prism_infer.errors import PrismError
 
 Location = str | os.PathLike[str]
 
-_INERT = (".DS_Store", ".git", ".gitattributes", ".gitignore", ".gitkeep", "lost+found")
+STAGING = ".saving-"
+_INERT = (f"{STAGING}*", ".DS_Store", ".git", ".gitattributes", ".gitignore", ".gitkeep", "lost+found")
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -24,12 +27,22 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """A place to write, whose contents move into `folder` only once they are all there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=STAGING) as staging:
+        yield Path(staging)
+        for entry in sorted(Path(staging).iterdir()):
+            entry.replace(folder / entry.name)
+
+
 def check_unused(folder: Path, *, besides: Collection[str] = ()) -> None:
     """Refuse a folder that holds anything that could be lost. `besides` are patterns of names that we wrote."""
     if folder.exists() and not folder.is_dir():
         raise PrismError(f"{folder} is a file; choose a new or empty folder")
     for entry in sorted(folder.iterdir()) if folder.exists() else []:
-        if entry.name not in _INERT and not any(fnmatch(entry.name, pattern) for pattern in besides):
+        if not any(fnmatch(entry.name, pattern) for pattern in (*_INERT, *besides)):
             raise PrismError(f"{folder} is not empty: it holds {entry.name}. Choose a new or empty folder")
 
 

@@ -1,13 +1,16 @@
 from .commands import Parser as Parser, dispatch as dispatch, given as given, take as take, underscored as underscored
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
 from .errors import NotFinite as NotFinite, blame as blame, short_errors as short_errors, summary as summary
+from .exporting.base_files import first_base as first_base, use_base_files as use_base_files
 from .files import (
     Location as Location,
     check_unused as check_unused,
     same_place_near as same_place_near,
+    staged as staged,
     write_atomically as write_atomically,
 )
 from .generation import PerPrompt as PerPrompt
+from .model.blend import Blender as Blender, RewardAdapters as RewardAdapters, with_adapters as with_adapters
 from .model.features import folds as folds
 from .model.loading import (
     copy_model as copy_model,
@@ -40,7 +43,6 @@ from .policy.config import (
     normalize_weights as normalize_weights,
     parse_weights as parse_weights,
 )
-from .policy.export import export_model as export_model
 from .policy.storage import (
     CONFIG as CONFIG,
     PREFIXES as PREFIXES,

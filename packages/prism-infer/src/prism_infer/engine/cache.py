@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import torch
 from transformers import PreTrainedModel
 
-from prism_infer.engine.request import Request
 from prism_infer.errors import PrismError
 from prism_infer.model.cohort import Cohort
 from prism_infer.model.features import folds, kv_shape
@@ -108,8 +107,6 @@ class FoldedCache:
 class CohortRow(NamedTuple):
     cohort: Cohort
     places: list[int]  # each lane's in the cohort
-    request: Request
-    fed: list[int]  # the completion's tokens so far
 
 
 class CohortCache:

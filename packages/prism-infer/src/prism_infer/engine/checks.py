@@ -29,5 +29,6 @@ def check_request(policy: PolicyWeights, request: Request) -> None:
     vocabulary = len(policy.model.get_input_embeddings().weight)
     if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= vocabulary:
         raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")
-    if len(request.coefficients) != len(policy.offsets) or not math.isclose(sum(request.coefficients), 1, abs_tol=1e-4):
-        raise PrismError(f"coefficients must be {len(policy.offsets)} numbers that sum to 1: {request.coefficients}")
+    count = len(policy.config.mixed)
+    if len(request.coefficients) != count or not math.isclose(sum(request.coefficients), 1, abs_tol=1e-4):
+        raise PrismError(f"coefficients must be {count} numbers that sum to 1: {request.coefficients}")

@@ -13,9 +13,10 @@ from torch.fx.experimental import _config as shape_config
 from transformers import PreTrainedModel
 
 from prism_infer.engine.cache import FoldedCache, FoldedRow
-from prism_infer.engine.request import Request
 from prism_infer.engine.runner import Runner
+from prism_infer.engine.work import Row
 from prism_infer.model.attention import additive_mask
+from prism_infer.model.blend import scales_tensor, set_scales
 from prism_infer.model.features import hidden_states
 from prism_infer.model.onednn import prepacked
 from prism_infer.model.packed_forward import packed_forward
@@ -84,40 +85,43 @@ class FoldedRunner(Runner):
             mode = "reduce-overhead" if self._model.device.type == "cuda" else None  # one CUDA graph per bucket
             self._compiled_step = torch.compile(_step, fullgraph=True, dynamic=True, mode=mode)
 
-    def prefill(self, requests: Sequence[Request]) -> Tensor:
-        """Each distinct prompt is computed once."""
-        prompts = {ids: i for i, ids in enumerate(dict.fromkeys(request.prompt_ids for request in requests))}
-        branches = sorted({branch for request in requests for branch in request.lanes})
+    def prefill(self, rows: Sequence[Row]) -> Tensor:
+        """Each distinct prompt is computed once, or in a blend once for each weighting."""
+        prompts = {key: i for i, key in enumerate(dict.fromkeys((row.prompt_ids, row.scales) for row in rows))}
+        branches = sorted({branch for row in rows for branch in row.lanes})
         # A completion of one token feeds nothing, and reads out the prompt's last hidden state.
-        packing = pack([Group(ids, [[0]]) for ids in prompts], self._offsets.shape[1], self._model.device)
+        groups = [Group(ids, [[0]], scales) for ids, scales in prompts]
+        packing = pack(groups, self._offsets.shape[1], self._model.device)
         total = packing.stem_count + len(branches) * packing.tail_count
         hidden, computed = packed_forward(self._model, packing, self._offsets[branches], keep=total)
 
-        width = max(len(request.lanes) for request in requests)
-        rows, sources, outputs = [], [], []
-        for request in requests:
-            prompt, lanes = prompts[request.prompt_ids], [branches.index(branch) for branch in request.lanes]
+        width = max(len(row.lanes) for row in rows)
+        cached, sources, outputs = [], [], []
+        for row in rows:
+            prompt, lanes = prompts[row.prompt_ids, row.scales], [branches.index(branch) for branch in row.lanes]
             stem, prefix = packing.stems[prompt], packing.prefixes[prompt]
             tails = [packing.stem_count + lane * packing.tail_count + token for token in prefix for lane in lanes]
-            rows.append(FoldedRow(len(request.prompt_ids), len(stem), len(lanes)))
+            cached.append(FoldedRow(len(row.prompt_ids), len(stem), len(lanes)))
             sources.append([*stem, *tails])
             outputs.append([lane * len(prompts) + prompt for lane in lanes] + [0] * (width - len(lanes)))
-        self.cache.add(rows, sources, computed)
+        self.cache.add(cached, sources, computed)
         return hidden.flatten(0, 1)[torch.tensor(outputs, device=hidden.device)]
 
-    def decode(self, tokens: Sequence[int]) -> Tensor:
-        cache = self.cache
-        state = [(token, *row) for token, row in zip(tokens, cache.rows, strict=True)]
+    def decode(self, rows: Sequence[Row]) -> Tensor:
+        cache, device = self.cache, self._model.device
+        state = [(row.completion.token_ids[-1], *cached) for row, cached in zip(rows, cache.rows, strict=True)]
         cache.grow()
         width, window = max(row.lanes for row in cache.rows), cache.window
-        arguments = (self._model, cache.keys, cache.values)
+        if self._compiled:
+            capacity, _, entries, _ = cache.keys[0].shape
+            state += [(0, 0, 0, 1)] * (min(capacity, _bucket(len(state))) - len(state))
+            window = min(entries, max(_MIN_WINDOW, _bucket(window)))
+        scales = scales_tensor([row.scales for row in rows] + [rows[0].scales] * (len(state) - len(rows)), device)
+        set_scales(self._model, None if scales is None else scales[:, None])
+        arguments = (self._model, cache.keys, cache.values, torch.tensor(state, device=device), width, window)
         if not self._compiled:
-            return _step(*arguments, torch.tensor(state, device=self._model.device), width, window)
-        rows, _, entries, _ = cache.keys[0].shape
-        state += [(0, 0, 0, 1)] * (min(rows, _bucket(len(state))) - len(state))
-        window = min(entries, max(_MIN_WINDOW, _bucket(window)))
+            return _step(*arguments)
         # Sizes of 1, and sizes that fill a buffer, each get a graph of their own. Duck shapes would add one more
         # wherever a row count happened to equal one of the model's sizes.
         with torch._dynamo.config.patch(recompile_limit=64), shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
-            hidden = self._compiled_step(*arguments, torch.tensor(state, device=self._model.device), width, window)
-        return hidden[: len(tokens)].clone()
+            return self._compiled_step(*arguments)[: len(rows)].clone()

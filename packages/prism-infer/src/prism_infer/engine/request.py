@@ -3,7 +3,6 @@
 import hashlib
 import math
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal
 
 from prism_infer.errors import PrismError
@@ -67,7 +66,7 @@ def for_row(sampling: Sampling, index: int) -> Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """`coefficients` has one factor per branch, from `PolicyConfig.coefficients`.
+    """`coefficients` has one factor per branch, or per reward of a blend, from `PolicyConfig.coefficients`.
 
     With `new_turn` the reply is a message of its own, which does not begin with SentencePiece's space.
     """
@@ -77,16 +76,12 @@ class Request:
     sampling: Sampling
     new_turn: bool = False
 
-    @cached_property
-    def lanes(self) -> tuple[int, ...]:
-        """The branches that are computed: those whose coefficient is not 0."""
-        return tuple(branch for branch, coefficient in enumerate(self.coefficients) if coefficient)
-
     def cache_entries(self, config: PolicyConfig) -> int:
         """KV entries at full length: the stem once, and every later token once per lane."""
         length = len(self.prompt_ids) + len(config.inserted_ids)
         prefix = min(config.prefix_length, length)
-        return length - prefix + len(self.lanes) * (prefix + self.sampling.max_new_tokens)
+        lanes = sum(map(bool, config.split(self.coefficients)[0]))
+        return length - prefix + lanes * (prefix + self.sampling.max_new_tokens)
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from prism_infer.engine.work import Draw, Logits, Work
 
 
 def draw_tokens(logits: Logits, work: Work) -> list[Draw]:
-    settings = [row.request.sampling for row in work.rows]
+    settings = [row.sampling for row in work.rows]
     logprobs = tempered_logprobs(logits.mixture, settings)
     tokens = sample(logprobs, settings, [row.generator for row in work.rows])
     drawn = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]], 1).tolist()  # one device read

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from prism_infer.engine.cache import Cache
 from prism_infer.engine.request import Completion
 from prism_infer.engine.work import Draw, Row, Work
+from prism_infer.model.blend import Scales
 
 PREFILL_TOKENS = 2048  # per pass, unless one prompt is longer; bounds activations
 
@@ -58,10 +59,10 @@ class Scheduler:
 
     def _next_prefill(self) -> list[Row]:
         admitted: list[Row] = []
-        prompts: set[tuple[int, ...]] = set()
+        prompts: set[tuple[tuple[int, ...], Scales]] = set()  # each is computed once
         while self.waiting and len(self.running) + len(admitted) < self._max_rows:
-            prompts.add(self.waiting[0].request.prompt_ids)
-            if len(prompts) > 1 and len(prompts) * max(map(len, prompts)) > PREFILL_TOKENS:
+            prompts.add((self.waiting[0].prompt_ids, self.waiting[0].scales))
+            if len(prompts) > 1 and len(prompts) * max(len(ids) for ids, _ in prompts) > PREFILL_TOKENS:
                 break
             if admitted and (admitted[0].alone or self.waiting[0].alone):
                 break

@@ -1,7 +1,7 @@
 """What passes between the engine's parts in a step: the scheduler's Work, the runner's Logits, the sampler's Draws."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -23,11 +23,19 @@ class Draw:
 
 
 class Row:
-    """A request in the engine, with any inserted prefix after its prompt, and its completion so far."""
+    """A request in the engine, and its completion so far.
+
+    Attributes:
+        prompt_ids: with any inserted prefix.
+        factors, scales: of the branches, and of a blend's adapters.
+        lanes: the branches that are computed, those whose factor is not 0.
+    """
 
     def __init__(self, request: Request, policy: PolicyWeights) -> None:
-        sampling = request.sampling
-        self.request = replace(request, prompt_ids=(*request.prompt_ids, *policy.config.inserted_ids))
+        self.sampling = sampling = request.sampling
+        self.prompt_ids = (*request.prompt_ids, *policy.config.inserted_ids)
+        self.factors, self.scales = policy.config.split(request.coefficients)
+        self.lanes = [branch for branch, factor in enumerate(self.factors) if factor]
         self.completion = Completion()
         self.generator = torch.Generator(policy.model.device)
         if sampling.seed is None:
@@ -61,7 +69,7 @@ class Row:
             self._stream.push(draw.token)
         if ends or self._stream.stopped:
             completion.finish_reason = "stop"
-        elif len(completion.token_ids) == self.request.sampling.max_new_tokens:
+        elif len(completion.token_ids) == self.sampling.max_new_tokens:
             completion.finish_reason = "length"
         completion.text = self._stream.text(final=completion.finish_reason is not None)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prism_infer.model.blend import scales_tensor
 from prism_infer.model.positions import rope_switch
 from prism_infer.model.rows import Lane, call_model, lay_out
 
@@ -29,13 +30,13 @@ class Cohort:
         self._lanes = list(range(len(lanes)))  # the lane in each row of the cache
         ids, mask, shifts = lay_out(lanes, offsets, pad_left=True)
         stem = ids.shape[1] - offsets.shape[1] if padded and not rope_switch(model.config) else 0
-        self._mask = mask[:, :0]
+        self._mask, self._scales = mask[:, :0], scales_tensor([lane.scales for lane in lanes], ids.device)
         if stem > 0 and mask[:, stem - 1].all():
-            one_lane_of = {lane.ids: row for row, lane in enumerate(lanes)}
+            one_lane_of = {(lane.ids, lane.scales): row for row, lane in enumerate(lanes)}
             rows, places = list(one_lane_of.values()), {prompt: place for place, prompt in enumerate(one_lane_of)}
-            self._mask = self._mask[rows]
+            self._select(rows)
             self._feed(ids[rows, :stem], mask[rows, :stem])
-            self._select([places[lane.ids] for lane in lanes])
+            self._select([places[lane.ids, lane.scales] for lane in lanes])
             ids, mask, shifts = ids[:, stem:], mask[:, stem:], shifts[:, stem:]
         self.first = self._feed(ids, mask, shifts)
 
@@ -50,14 +51,17 @@ class Cohort:
     def _select(self, rows: list[int]) -> None:
         index = torch.tensor(rows, device=self._mask.device)
         self._mask = self._mask[index]
-        self._cache.reorder_cache(index)
+        if self._scales is not None:
+            self._scales = self._scales[index]
+        if self._mask.shape[1]:  # it has been fed
+            self._cache.reorder_cache(index)
 
     def _feed(self, ids: Tensor, mask: Tensor, shifts: Tensor | None = None) -> Tensor:
         self._mask = torch.cat([self._mask, mask], 1)
         options = {self._cache_name: self._cache} | ({"attention_mask": self._mask} if self._padded else {})
         positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = call_model(
-            self._model, ids, shifts, position_ids=positions, use_cache=True, logits_to_keep=1, **options
+            self._model, ids, shifts, self._scales, position_ids=positions, use_cache=True, logits_to_keep=1, **options
         )
         self._cache = output.get(self._cache_name)
         if self._cache is None:

@@ -20,11 +20,14 @@ last token is only predicted and never fed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+from prism_infer.model.blend import Scales, scales_tensor
 
 _PROMPT = -1  # the owner of tokens that all of a group's completions see
 _PADDING = -1
@@ -35,6 +38,7 @@ _MIN_ROW_TOKENS = 64
 class Group:
     prompt_ids: Sequence[int]
     completions: Sequence[Sequence[int]]
+    scales: Scales = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Packing:
     Args:
         stems, prefixes: each group's, among the stem tokens and among the tail tokens.
         ids, positions, slots: [stem tokens + tail tokens]. A token without an offset has slot P.
+        scales: [stem tokens + tail tokens,N], each token's group's; None if the policy is no blend.
         readout: [completion tokens], the tail token that predicts each.
         stem_rows: [groups,longest stem], the stems as rows for plain causal attention.
         query_rows, key_rows: [rows,queries] of tail tokens, and [rows,keys] of all tokens.
@@ -56,6 +61,7 @@ class Packing:
     ids: Tensor
     positions: Tensor
     slots: Tensor
+    scales: Tensor | None
     readout: Tensor
     stem_rows: Tensor
     query_rows: Tensor
@@ -138,6 +144,7 @@ def pack(groups: Sequence[Group], prefix_length: int, device: torch.device) -> P
         ids=ids,
         positions=positions,
         slots=slots,
+        scales=_token_scales(groups, layout, device),
         readout=torch.tensor(layout.readout, device=device),
         stem_rows=stem_rows.clamp(min=0),
         query_rows=query_rows.clamp(min=0),
@@ -146,6 +153,14 @@ def pack(groups: Sequence[Group], prefix_length: int, device: torch.device) -> P
         stem_outputs=_places(layout.stems, stem_rows),
         tail_outputs=_places([row.queries for row in layout.rows], query_rows),
     )
+
+
+def _token_scales(groups: Sequence[Group], layout: _Layout, device: torch.device) -> Tensor | None:
+    if (scales := scales_tensor([group.scales for group in groups], device)) is None:
+        return None
+    tail_starts = [*(prefix.start for prefix in layout.prefixes), len(layout.tail_tokens)]
+    counts = [*map(len, layout.stems), *(end - start for start, end in pairwise(tail_starts))]
+    return scales.repeat(2, 1).repeat_interleave(torch.tensor(counts, device=device), 0, output_size=sum(counts))
 
 
 def _extend(tokens: list[_Token], new: Sequence[_Token]) -> range:

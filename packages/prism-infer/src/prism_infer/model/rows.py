@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from prism_infer.model.blend import Scales, scales_tensor, set_scales
 from prism_infer.model.packing import Group
 from prism_infer.model.positions import rope_switch
 
@@ -19,6 +20,7 @@ class Lane(NamedTuple):
     ids: tuple[int, ...]
     prompt_length: int
     branch: int
+    scales: Scales = ()
 
 
 def lay_out(lanes: Sequence[Lane], offsets: Tensor, *, pad_left: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -37,9 +39,12 @@ def lay_out(lanes: Sequence[Lane], offsets: Tensor, *, pad_left: bool) -> tuple[
     return torch.tensor(rows, device=offsets.device), mask.long(), shifts
 
 
-def call_model(model: PreTrainedModel, ids: Tensor, shifts: Tensor | None, **options: Any) -> Any:
-    """The model's output, with `shifts` added to its embeddings. Options that it does not name are left out.
+def call_model(
+    model: PreTrainedModel, ids: Tensor, shifts: Tensor | None, scales: Tensor | None, **options: Any
+) -> Any:
+    """The model's output, with `shifts` added to its embeddings, and any adapters at `scales` [rows,N].
 
+    Options that it does not name are left out.
     It is given ids and not embeddings, since some models look ids up in further tables, or scale only what they embed.
     """
 
@@ -47,6 +52,7 @@ def call_model(model: PreTrainedModel, ids: Tensor, shifts: Tensor | None, **opt
         fits = shifts is not None and embeddings.shape == shifts.shape
         return (embeddings + shifts).to(embeddings.dtype) if fits else embeddings  # type: ignore[operator]
 
+    set_scales(model, None if scales is None else scales[:, None])
     named = inspect.signature(model.forward).parameters
     with model.get_input_embeddings().register_forward_hook(shift):
         return model(input_ids=ids, **{name: value for name, value in options.items() if name in named})
@@ -58,12 +64,18 @@ def rows_forward(model: PreTrainedModel, groups: Sequence[Group], offsets: Tenso
     Padding goes on the right, where no causal model reads it.
     """
     pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
-    lanes = [Lane((*prompt, *reply[:-1]), len(prompt), k) for k in range(len(offsets)) for prompt, reply in pairs]
+    lanes = [
+        Lane((*group.prompt_ids, *reply[:-1]), len(group.prompt_ids), branch, group.scales)
+        for branch in range(len(offsets))
+        for group in groups
+        for reply in group.completions
+    ]
+    scales = scales_tensor([lane.scales for lane in lanes], offsets.device)
     ids, mask, shifts = lay_out(lanes, offsets, pad_left=False)
     first, width = min(len(prompt) for prompt, _ in pairs) - 1, ids.shape[1]
 
     def logits_between(start: int, end: int) -> Tensor:
-        output = call_model(model, ids[:, :end], shifts[:, :end], use_cache=False, logits_to_keep=end - start)
+        output = call_model(model, ids[:, :end], shifts[:, :end], scales, use_cache=False, logits_to_keep=end - start)
         return output.logits[:, start - end :]
 
     switch = rope_switch(model.config)

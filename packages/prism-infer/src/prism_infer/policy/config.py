@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prism_infer.errors import PrismError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 DEFAULT_GAMMA = 0.05  # the paper's
 MAX_GAMMA = 100.0
 MAX_STRENGTH = 100.0
@@ -93,8 +93,11 @@ class PolicyConfig(_Frozen):
     base_fingerprint: str | None = None  # of a local model's weights
     text_only_base: bool = False  # the adapter fits the language part of a multimodal model, loaded alone
     step: int | None = None  # of the run that trained it
+    dtype: Literal["float32", "bfloat16"] | None = None  # in which that run computed
     tools_column: str | None = "tools"  # where a data set's rows have the tools for their prompt
     branches: tuple[Branch, ...] = Field(min_length=1)
+    blended: tuple[str, ...] = ()  # the rewards that have an adapter, if it is a blend policy
+    always_on: dict[str, float] = {}  # rewards that take no weight, and their fixed shares of the whole
     prefix_length: int = Field(ge=1)
     prefix_scale: float
     inserted_ids: tuple[int, ...] = ()  # follow every prompt and carry the offsets; without them its last tokens do
@@ -109,9 +112,15 @@ class PolicyConfig(_Frozen):
     def _check(self) -> Self:
         positive = [branch for branch in self.branches if branch.role != "negative"]
         shared = any(branch.role == "shared" for branch in positive)
-        expected = make_branches(self.rewards, shared=shared, negative=self.has_negative)
+        expected = make_branches(
+            [branch.name for branch in positive if branch.role == "reward"], shared=shared, negative=self.has_negative
+        )
         if self.branches != expected:
             raise PrismError("branches must be one per reward or one shared, then at most one negative")
+        if self.blended and (len(self.branches) > 1 or not shared or not make_branches(self.blended)):
+            raise PrismError("a blend policy must have one shared branch")
+        if sum(self.always_on.values()) >= 1 or min(self.always_on.values(), default=1) <= 0:
+            raise PrismError("the shares in always_on must be above 0, and sum to less than 1")
         if outside := [name for name in self.files if PurePath(name).is_absolute() or ".." in PurePath(name).parts]:
             raise PrismError(f"a policy's files must lie in its folder, and {outside[0]!r} does not")
         if len(self.inserted_ids) not in (0, self.prefix_length):
@@ -123,7 +132,13 @@ class PolicyConfig(_Frozen):
     @property
     def rewards(self) -> list[str]:
         """The rewards that can be weighted; none for a baseline."""
-        return [branch.name for branch in self.branches if branch.role == "reward"]
+        branched = [branch.name for branch in self.branches if branch.role == "reward"]
+        return [name for name in self.blended or branched if name not in self.always_on]
+
+    @property
+    def mixed(self) -> list[str]:
+        """What the coefficients are of: a blend's rewards, or the branches."""
+        return list(self.blended) or [branch.name for branch in self.branches]
 
     @property
     def has_negative(self) -> bool:
@@ -138,6 +153,7 @@ class PolicyConfig(_Frozen):
     ) -> tuple[float, ...]:
         """Each branch's factor in z*: α = (1 + γ)·`stretched` weights, then −γ. They sum to 1.
 
+        For a blend policy they are the stretched weights themselves.
         γ and the strength default to the preset's, if `weights` names one, and otherwise to the policy's.
         """
         if not self.rewards and (weights is not None or strength not in (None, 1)):
@@ -151,10 +167,25 @@ class PolicyConfig(_Frozen):
         strength = _in_range("strength", defaults.strength if strength is None else strength, MAX_STRENGTH)
         chosen = defaults.weights if isinstance(weights, str | None) else weights
         shares = self.stretched(chosen, strength) if self.rewards else [1.0]
+        if self.always_on and self.rewards and not self.blended:  # those branches take their shares first
+            left = 1 - sum(self.always_on.values())
+            named = {name: left * share for name, share in zip(self.rewards, shares, strict=True)} | self.always_on
+            shares = [named[branch.name] for branch in self.branches if branch.role == "reward"]
         return (*[(1 + gamma) * share for share in shares], *([-gamma] if self.has_negative else []))
+
+    def split(self, coefficients: Sequence[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        """As the model takes them: each branch's factor, and the scale w − w⁰ of each reward's adapter."""
+        if not self.blended:
+            return tuple(coefficients), ()
+        defaults = normalize_weights(self.default_weights, self.rewards)
+        return (1.0,), tuple(share - default for share, default in zip(coefficients, defaults, strict=True))
 
     def stretched(self, weights: Mapping[str, float], strength: float) -> list[float]:
         """w⁰ + strength·(w − w⁰), with w⁰ the default weights and each summing to 1 (ours). Some may be negative."""
+        if isinstance(weights, Mapping) and (fixed := [name for name in weights if name in self.always_on]):
+            raise PrismError(
+                f"{fixed[0]!r} is always on and takes no weight; give a weight for each of: {', '.join(self.rewards)}"
+            )
         shares, defaults = (normalize_weights(given, self.rewards) for given in (weights, self.default_weights))
         # Written from w, so that a strength of 1 gives it exactly, and a branch of weight 0 is still skipped.
         return [share + (strength - 1) * (share - default) for share, default in zip(shares, defaults, strict=True)]

@@ -8,13 +8,12 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from prism_infer.errors import PrismError, blame
-from prism_infer.files import Location, check_unused, write_atomically
+from prism_infer.files import STAGING, Location, check_unused, write_atomically
 from prism_infer.policy.config import FORMAT_VERSION, PolicyConfig, Preset
 
 CONFIG = "prism_config.json"
 PREFIXES = "prefixes.safetensors"
 
-_STAGING = ".saving-"
 # transformers prefers these to whatever else is there.
 _PREFERRED = ("adapter_config.json", "model.safetensors", "chat_template.jinja")
 
@@ -79,7 +78,7 @@ def write_policy(folder: Path, config: PolicyConfig, write_files: Callable[[Path
     """Into a new or empty folder, or over a policy. The old files stay until the new ones are whole."""
     ours = _replaceable_files(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=_STAGING) as name:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=STAGING) as name:
         staging = Path(name)
         write_files(staging)
         files = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
@@ -98,7 +97,7 @@ def _replaceable_files(folder: Path) -> set[str]:
         return set(read_config(folder, whole=False).files)
     if (folder / CONFIG).exists() or (folder / "run.json").exists():
         raise PrismError(f"{folder} belongs to a training run, which will write there again; choose another folder")
-    check_unused(folder, besides=[f"{_STAGING}*"])
+    check_unused(folder)
     return set()
 
 

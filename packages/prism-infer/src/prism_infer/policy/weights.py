@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.files import Location
+from prism_infer.model.blend import BLEND_WEIGHTS, RewardAdapters
 from prism_infer.model.loading import (
     Device,
     DType,
@@ -23,11 +24,11 @@ from prism_infer.model.loading import (
     pick_dtype,
     source_name,
 )
-from prism_infer.model.lora import ADAPTER_WEIGHTS, Adapter
+from prism_infer.model.lora import Adapter
 from prism_infer.model.paths import prepare_model
-from prism_infer.policy.base import find_base, weights_fingerprint
+from prism_infer.policy.backbone import load_backbone, read_adapters, save_model
+from prism_infer.policy.base import weights_fingerprint
 from prism_infer.policy.config import PolicyConfig, make_branches
-from prism_infer.policy.export import save_model
 from prism_infer.policy.storage import PREFIXES, locate, read_config, write_policy
 from prism_infer.prompts.encoding import closing_length, newline_id, stop_token_ids
 from prism_infer.prompts.vocabulary import Vocabulary
@@ -40,6 +41,7 @@ class PolicyWeights:
     """Branch k reads the prompt and any inserted ids, with `prefix_scale · offsets[k]` added to the last P.
 
     `model` is a plain transformers model, with any adapter merged; `offsets` is [K,P,D] in float32.
+    For a blend policy it is the model at the default weights, and `reward_adapters` move it from there.
     `Policy` adds decoding.
     """
 
@@ -49,6 +51,7 @@ class PolicyWeights:
     offsets: Tensor = field(repr=False)
     vocabulary: Vocabulary = field(repr=False)
     adapter: Adapter | None = field(default=None, repr=False)
+    reward_adapters: RewardAdapters | None = field(default=None, repr=False)
 
     @classmethod
     def from_model(
@@ -131,17 +134,13 @@ class PolicyWeights:
         with blame(f"{folder / PREFIXES} is damaged"):
             offsets = load_file(folder / PREFIXES)["offsets"].float()
         tokenizer = load_tokenizer(folder, trust_remote_code=trust_remote_code)
-        adapter = None
-        if ADAPTER_WEIGHTS in config.files:
-            base, pinned = find_base(config, folder, base_model)
-            model = load_model(
-                base, dtype=dtype, revision=pinned, trust_remote_code=trust_remote_code, text_only=config.text_only_base
-            )
-            with blame(f"the adapter in {folder} is damaged"):
-                adapter = Adapter.load(folder)
-                model = adapter.merge_into(model)
-        else:
-            model = load_model(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        adapter, reward_adapters = read_adapters(folder, config)
+        model = load_backbone(
+            folder, config, adapter, dtype=dtype, base_model=base_model, trust_remote_code=trust_remote_code
+        )
+        if reward_adapters:
+            with blame(f"{folder / BLEND_WEIGHTS} is damaged"):
+                reward_adapters.check_fits(model)
         expected = [len(config.branches), config.prefix_length, model.get_input_embeddings().weight.shape[1]]
         if list(offsets.shape) != expected or not offsets.isfinite().all():
             raise PrismError(f"{folder / PREFIXES} is damaged: it must hold finite offsets of shape {expected}")
@@ -151,14 +150,15 @@ class PolicyWeights:
                     "The preset %r was confirmed at step %s, and this policy is at step %s; tune it again.",
                     *(name, preset.confirmed_at_step, config.step),
                 )
-        return cls(
-            prepare_model(model.to(device)), tokenizer, config, offsets.to(device), Vocabulary(tokenizer), adapter
-        )
+        model = prepare_model(model.to(device))
+        return cls(model, tokenizer, config, offsets.to(device), Vocabulary(tokenizer), adapter, reward_adapters)
 
     def save_pretrained(self, folder: Location) -> None:
         def write_files(staging: Path) -> None:
             save_file({"offsets": self.offsets.detach().cpu().contiguous()}, staging / PREFIXES)
             self.tokenizer.save_pretrained(staging)
+            if self.reward_adapters:
+                self.reward_adapters.save(staging)
             if self.adapter:
                 self.adapter.save(staging)
             else:

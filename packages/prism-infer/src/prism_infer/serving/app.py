@@ -76,8 +76,11 @@ def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIR
         steering = {
             "rewards": policy.config.rewards,
             "has_negative": policy.config.has_negative,
+            "branches": [branch.name for branch in policy.config.branches],
             "chat": bool(policy.tokenizer.chat_template),
-            **policy.config.model_dump(include={"default_weights", "gamma", "strength", "presets", "step"}),
+            **policy.config.model_dump(
+                include={"default_weights", "always_on", "gamma", "strength", "presets", "step"}
+            ),
         }
         model = {"id": name, "object": "model", "created": started, "owned_by": "prism"}
         return {"object": "list", "data": [model | {"max_model_len": limits.max_model_len, "prism": steering}]}

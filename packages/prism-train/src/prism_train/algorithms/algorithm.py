@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prism_core import mixture_alpha, sample_weights
+from prism_core import mixture_alpha
 from prism_infer import Branch
-from prism_infer.internal import derive_seed, make_branches, normalize_weights
+from prism_infer.internal import make_branches, normalize_weights
 from prism_rewards import Reward
-from prism_train.settings.config import TrainConfig
+from prism_train.algorithms.weightings import draw_weights, places
+from prism_train.settings.config import TrainConfig, check_always_on
 
 
 class Algorithm(ABC):
@@ -25,6 +26,7 @@ class Algorithm(ABC):
     reward_names: list[str]
     reward_weights: list[float]  # as the config gives them, and 1 each if it does not
     branches: tuple[Branch, ...]
+    blended: tuple[str, ...] = ()  # the rewards that get an adapter of their own
 
     def setup(self, config: TrainConfig, rewards: Mapping[str, Reward]) -> None:
         """Called once, before the model loads. Extend it to check settings or to size your state."""
@@ -33,12 +35,19 @@ class Algorithm(ABC):
         self._shares = normalize_weights(given, self.reward_names)
         self.reward_weights = [given[name] for name in rewards]
         self.branches = make_branches(self.reward_names, shared=True, negative=False)
+        check_always_on(config, given)
 
-    @property
-    def default_weights(self) -> dict[str, float]:
-        """What the saved policy decodes at, if it has a branch per reward."""
-        steers = self.branches[0].role == "reward"
-        return dict(zip(self.reward_names, self._shares, strict=True)) if steers else {}
+    def policy_fields(self) -> dict[str, Any]:
+        """What it decides of the saved policy's config. A baseline's has no weights."""
+        if not self.blended and self.branches[0].role != "reward":
+            return {"branches": self.branches, "default_weights": {}}
+        shares = dict(zip(self.reward_names, self._shares, strict=True))
+        return {
+            "branches": self.branches,
+            "blended": self.blended,
+            "always_on": {name: share for name, share in shares.items() if name in self.config.always_on},
+            "default_weights": {name: share for name, share in shares.items() if name not in self.config.always_on},
+        }
 
     def weights(self, step: int) -> Tensor:
         """The trade-off at which each of the step's prompts is sampled. Steps count from 1. -> [B,N]."""
@@ -77,14 +86,7 @@ class BranchedAlgorithm(Algorithm):
 
     def weights(self, step: int) -> Tensor:
         """The default weights. With a concentration, all but `default_weight_share` of the prompts draw their own."""
-        config, places = self.config, self.places(step).double()
-        default = torch.tensor(self._shares).expand(len(places), -1)
-        if not config.concentration:
-            return default.double()
-        seed, share = derive_seed(config.seed, "weights", step), config.default_weight_share
-        drawn = sample_weights(len(places), len(self.reward_names), config.concentration, seed=seed)
-        at_default = ((places + 1) * share).floor() > (places * share).floor()
-        return torch.where(at_default[:, None], default, drawn).double()
+        return draw_weights(self.config, dict(zip(self.reward_names, self._shares, strict=True)), step)
 
     def coefficients(self, weights: Tensor) -> Tensor:
         """α = (1 + γ)·w and then −γ, for `weights` that sum to 1."""
@@ -95,4 +97,4 @@ class BranchedAlgorithm(Algorithm):
 
     def places(self, step: int) -> Tensor:
         """How many prompts of the run come before each of the step's. -> [B]."""
-        return torch.arange((step - 1) * self.config.prompts_per_step, step * self.config.prompts_per_step)
+        return places(self.config, step)

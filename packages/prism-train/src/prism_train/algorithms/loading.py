@@ -43,7 +43,8 @@ def checked_coefficients(algorithm: Algorithm, weights: Tensor) -> Tensor:
     name, prompts = type(algorithm).__name__, algorithm.config.prompts_per_step
     if isinstance(weights, Tensor) and weights.ndim == 2:
         coefficients = algorithm.coefficients(weights)
-        if coefficients.shape == (prompts, len(algorithm.branches)) and (coefficients.sum(1) - 1).abs().max() < 1e-4:
+        count = len(algorithm.blended or algorithm.branches)
+        if coefficients.shape == (prompts, count) and (coefficients.sum(1) - 1).abs().max() < 1e-4:
             return coefficients
     shape = [prompts, len(algorithm.reward_names)]
     raise PrismError(f"{name}.weights must return a tensor of shape {shape}; with branches, each row sums to 1")

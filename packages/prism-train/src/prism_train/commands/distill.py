@@ -14,12 +14,12 @@ from prism_train.settings.recipe import Data, parse_flags
 def distill(arguments: Sequence[str]) -> None:
     parser = Parser(
         prog="prism-train distill",
-        description="Distil a policy at one weighting into an ordinary Hugging Face model. "
+        description="Distil a PRISM policy into an ordinary model at --weights, or into a blend policy without them. "
         "Prompts, rewards, temperature and lengths default to those of the policy's run.",
     )
     parser.add_argument("policy", help="A run folder, a policy folder or a hub id.")
-    parser.add_argument("--out", required=True, help="The model folder to write.")
-    parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset. By default the policy's.")
+    parser.add_argument("--out", required=True, help="The folder to write. Checkpoints go to OUT-run.")
+    parser.add_argument("--weights", help="name=0.7,other=0.3 or a preset.")
     parser.add_argument("--gamma", type=float)
     parser.add_argument("--strength", type=float, help="By default the preset's or the policy's.")
     add_run_flags(parser)
@@ -45,4 +45,4 @@ def distill(arguments: Sequence[str]) -> None:
         **take(TrainConfig, flags),  # with gamma, which `distill` takes for the teacher
     )
     if os.environ.get("RANK", "0") == "0":
-        print(f"{json.dumps(report, indent=2)}\nThe model is in {flags['out']}")
+        print(f"{json.dumps(report, indent=2)}\nThe student is in {flags['out']}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from prism_infer.internal import normalize_weights
 from prism_rewards.internal import check_spec
 from prism_train.data.files import check_source
+from prism_train.settings.config import check_always_on
 from prism_train.settings.recipe import Recipe, read_recipe
 
 
@@ -30,5 +31,8 @@ def _check_names(recipe: Recipe) -> None:
         check_source(source)
     for spec in (*recipe.rewards.values(), *recipe.monitors.values()):
         check_spec(spec)
-    if recipe.config.reward_weights is not None:
-        normalize_weights(recipe.config.reward_weights, list(recipe.rewards))
+    weights = (
+        dict.fromkeys(recipe.rewards, 1.0) if recipe.config.reward_weights is None else recipe.config.reward_weights
+    )
+    normalize_weights(weights, list(recipe.rewards))
+    check_always_on(recipe.config, weights)

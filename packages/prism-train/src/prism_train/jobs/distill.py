@@ -1,54 +1,62 @@
-"""On-policy distillation of the mixture at one weighting into an ordinary Hugging Face model."""
+"""On-policy distillation of a mixture: into a plain model at one weighting, or into a blend policy at all."""
 
 import dataclasses
 import hashlib
 import json
+import shutil
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
 
-from prism_infer import Policy, PolicyConfig, PrismError
+from prism_infer import Policy, PrismError
 from prism_infer.internal import (
     ADAPTER_WEIGHTS,
+    CONFIG,
     PREFIXES,
     Group,
     Location,
     Weights,
     blame,
     check_unused,
-    export_model,
     find_base,
+    first_base,
     locate,
+    normalize_weights,
     read_config,
+    staged,
+    use_base_files,
     weights_fingerprint,
     write_atomically,
+    write_config,
 )
-from prism_rewards import RewardSpec, load_reward
+from prism_rewards import Reward, RewardSpec, load_reward
+from prism_train.algorithms.weightings import draw_weights
 from prism_train.data.tables import hold_out
+from prism_train.jobs.distill_report import Rows, compare
 from prism_train.learner.frozen import Frozen
 from prism_train.learner.learner import Learner
-from prism_train.learner.micro_batch import micro_batches
 from prism_train.learner.objectives import Imitate
-from prism_train.learner.routing import Forward
 from prism_train.rollout.rollouts import Rollouts
-from prism_train.rollout.trial import try_policy
 from prism_train.run.folder import EVAL_PROMPTS, RunFolder
 from prism_train.run.loop import Loop
 from prism_train.run.metrics import completion_metrics
 from prism_train.run.saved import SavedRun
 from prism_train.settings.config import TrainConfig
-from prism_train.settings.distillation import DISTILL_DEFAULTS, DISTILL_LORA_LEARNING_RATE
+from prism_train.settings.distillation import BLEND_DEFAULTS, DISTILL_DEFAULTS, DISTILL_LORA_LEARNING_RATE
 
 SLICE_PROMPTS = 4  # a lone reply is too few tokens for efficient matrix products
-REPORT_PROMPTS = 128
+REPORT, REPORT_PROMPTS = "distill_report.json", 128
 
 
 class Distiller(Loop):
-    """The student starts as the teacher's backbone, so it has only the offsets' effect to learn."""
+    """The student starts as the teacher's backbone, so it has only the offsets' effect to learn.
+
+    Args:
+        steering: the teacher's weights, gamma and strength. A student that is a blend draws the weights instead.
+    """
 
     kind = "distill"
 
@@ -60,12 +68,15 @@ class Distiller(Loop):
         config: TrainConfig,
         base_model: Location | None = None,
     ) -> None:
-        self.teacher_config, self._base_model = read_config(teacher), base_model
+        self.teacher_config, self.steering, self._base_model = read_config(teacher), steering, base_model
+        self.blended = tuple(self.teacher_config.rewards) if config.method == "blend" else ()
         config = dataclasses.replace(config, tools_column=self.teacher_config.tools_column)
-        self.coefficients = self.teacher_config.coefficients(**steering)
+        # A blend's teacher is known by its coefficients at each end, since they are linear in the weights.
+        ends = [self._teacher_at(self.teacher_config.all_on(name)) for name in self.blended]
+        coefficients = ends or self._teacher_at(steering["weights"])
         super().__init__(teacher, dataset, config, inserted=len(self.teacher_config.inserted_ids))
         offsets = hashlib.sha256((teacher / PREFIXES).read_bytes()).hexdigest()[:16]
-        others = {"coefficients": self.coefficients, "teacher's offsets": offsets}
+        others = {"coefficients": coefficients, "teacher's offsets": offsets}
         self.identity = dataclasses.replace(self.identity, others=others)
 
     def architecture(self) -> tuple[str, str | None]:
@@ -76,12 +87,10 @@ class Distiller(Loop):
             else (self.model, None)
         )
 
-    @property
-    def origin(self) -> PolicyConfig:
-        """The teacher's config, with an adapter's base model where it is now."""
-        if ADAPTER_WEIGHTS not in self.teacher_config.files:
-            return self.teacher_config
-        return self.teacher_config.model_copy(update={"base_model": self.architecture()[0]})
+    @cached_property
+    def origin(self) -> tuple[str, str | None]:
+        """The teacher's first base model, where it is now."""
+        return first_base(Path(self.model), self.teacher_config, self._base_model)
 
     def load(self, source: Location) -> Policy:
         options: dict[str, Any] = {"base_model": self._base_model, "trust_remote_code": self.config.trust_remote_code}
@@ -95,21 +104,40 @@ class Distiller(Loop):
             raise PrismError(f"{self.model} was saved again while it loaded; run the command again")
         return loaded
 
+    def objective(self) -> Imitate:
+        return Imitate(Frozen(self.teacher, self._teacher_for, self.config.temperature))
+
     def start(self) -> Learner:
-        loaded = self.teacher
-        self.teacher = teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
-        objective = Imitate(Frozen(teacher, self.coefficients, self.config.temperature))
+        loaded, teacher = self.teacher, self.teacher_config
+        self.teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
         student = Policy.from_model(loaded.model, self.tokenizer)
-        kept = {"stop_token_ids", "tools_column", "base_revision"}
-        student.config = student.config.model_copy(update={name: getattr(teacher.config, name) for name in kept})
-        return Learner(student, objective, self.config, self.cluster, slice_prompts=SLICE_PROMPTS)
+        kept = {"stop_token_ids", "tools_column", *(("default_weights", "always_on") if self.blended else ())}
+        own = dict(zip(("base_model", "base_revision"), self.origin, strict=True), blended=self.blended)
+        student.config = student.config.model_copy(update={name: getattr(teacher, name) for name in kept} | own)
+        return Learner(student, self.objective(), self.config, self.cluster, slice_prompts=SLICE_PROMPTS)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
         numbers = self.prompts.for_step(step, self.config.prompts_per_step, self.config.seed)
+        weights = draw_weights(self.config, self._default_shares, step) if self.blended else None
         with self.timed("sample"), learner.policy() as student:
-            samples = self.sampler.groups(student, self.prompts, numbers, step)
+            samples = self.sampler.groups(student, self.prompts, numbers, step, weights)
         self.metrics |= completion_metrics(samples.completions)
         return samples.rollouts(self.cluster)
+
+    @cached_property
+    def _default_shares(self) -> dict[str, float]:
+        shares = normalize_weights(self.teacher_config.default_weights, self.blended)
+        return dict(zip(self.blended, shares, strict=True))
+
+    def _teacher_at(self, weights: Weights) -> tuple[float, ...]:
+        return self.teacher_config.coefficients(**{**self.steering, "weights": weights})
+
+    def _teacher_for(self, group: Group) -> tuple[float, ...]:
+        """The teacher's coefficients at the weights at which the student sampled `group`."""
+        if not self.blended:
+            return self._teacher_at(self.steering["weights"])
+        pairs = zip(self._default_shares.items(), group.scales, strict=True)
+        return self._teacher_at({name: max(0.0, share + scale) for (name, share), scale in pairs})
 
 
 def distill(
@@ -125,15 +153,16 @@ def distill(
     base_model: Location | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Write a plain model to `out`, and return a report of it beside its teacher on held-out prompts.
+    """Write a student to `out`, and return a report of it beside its teacher on held-out prompts.
 
+    With `weights` it is a plain model. Without them it is a blend policy, if the teacher has rewards to trade off.
     Prompts, rewards, temperature and lengths default to those of the policy's run. `settings` are `TrainConfig`'s.
-    The distillation's own run folder is `out/run`, and it resumes like any other.
+    The distillation's own run folder is `out` with "-run" added, and it resumes like any other.
     """
-    out, run, teacher = Path(out).expanduser(), SavedRun(policy), locate(policy)
-    own = RunFolder(out / "run")
-    if not (own.started and own.record()["identity"]["kind"] == Distiller.kind):
-        check_unused(out, besides=["run"])
+    out, run, teacher = Path(out).expanduser().resolve(), SavedRun(policy), locate(policy)
+    if (teacher_config := read_config(teacher)).blended:
+        raise PrismError(f"{policy} is a blend policy, which needs no distilling: use prism-infer export")
+    own = _run_folder(out)
     if dataset is None:
         dataset = run.prompts()
         eval_dataset = run.prompts(EVAL_PROMPTS) if eval_dataset is None else eval_dataset
@@ -143,11 +172,13 @@ def distill(
         dataset, eval_dataset = hold_out(dataset, min(REPORT_PROMPTS, max(1, len(dataset) // 10)))
     if settings.get("num_train_epochs"):
         settings.setdefault("max_steps", None)
-    settings = DISTILL_DEFAULTS | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
+    to_blend = weights is None and len(teacher_config.rewards) > 1
+    defaults = DISTILL_DEFAULTS | (BLEND_DEFAULTS if to_blend else {})
+    settings = defaults | run.settings("temperature", "max_completion_length", "max_prompt_length") | settings
     if settings.get("lora_rank") != 0:
         settings.setdefault("learning_rate", DISTILL_LORA_LEARNING_RATE)
     steering = {"weights": weights, "gamma": gamma, "strength": strength}
-    loop = Distiller(teacher, steering, dataset, TrainConfig(output_dir=str(out / "run"), **settings), base_model)
+    loop = Distiller(teacher, steering, dataset, TrainConfig(output_dir=str(own), **settings), base_model)
     held_out = loop.encode(eval_dataset)
     rows = {number: held_out.row(number) for number in held_out.numbers[:REPORT_PROMPTS]}
     specs = run.rewards(trusted=loop.config.trust_remote_code) if rewards is None else rewards
@@ -155,40 +186,45 @@ def distill(
     student = loop.train()
 
     def finish() -> dict[str, Any]:
-        with blame(f"cannot write the model to {out}"):
-            export_model(student, loop.origin, out, trust_remote_code=loop.config.trust_remote_code)
-        report = _compare(loop, student, rows, scorers, steering)
-        write_atomically(out / "distill_report.json", json.dumps(report, indent=2) + "\n")
+        report = _report(loop, loop.load(student), rows, scorers) | {"started": loop.started.isoformat()}
+        with blame(f"cannot write the model to {out}"), staged(out) as staging:
+            _ship(loop, student, staging, out)
+            write_atomically(out / REPORT, json.dumps(report, indent=2) + "\n")  # first, since it marks `out` as ours
         return report
 
     return loop.cluster.on_main(finish)
 
 
-def _compare(
-    loop: Distiller,
-    student_folder: Path,
-    rows: Mapping[int, Mapping[str, Any]],
-    rewards: Mapping[str, Any],
-    steering: Mapping[str, Any],
-) -> dict[str, Any]:
-    config, teacher, student = loop.config, loop.teacher, loop.load(student_folder)
-    sampling = dataclasses.replace(config.sampling, seed=config.seed)
-    options: dict[str, Any] = {"timeout_s": config.reward_timeout_s, "max_batch_size": config.max_batch_size}
-    trials = {
-        "teacher": try_policy(teacher, rows, rewards, sampling, **steering, **options),
-        "student": try_policy(student, rows, rewards, sampling, **options),
-    }
-    groups = [Group(trial.prompt_ids, [trial.completion.token_ids]) for trial in trials["student"]]
-    objective = Imitate(Frozen(teacher, loop.coefficients, config.temperature))
-    frozen = Frozen(student, (1.0,), config.temperature)
-    batches = micro_batches(Rollouts.unweighted(groups), len(groups), student.config, loop.cluster.device)
-    passes = (Forward(batch, frozen.features(batch)[None], frozen.head, has_negative=False) for batch in batches)
-    total = sum(objective(forward)["loss"].item() for forward in passes)
-    report: dict[str, Any] = {"prompts": len(rows), "kl_per_token": total / sum(len(batch.tokens) for batch in batches)}
-    for name, results in trials.items():
-        scored = {reward: [t.rewards[reward] for t in results if t.rewards[reward] is not None] for reward in rewards}
-        report[name] = {
-            "rewards": {reward: fmean(values) if values else None for reward, values in scored.items()},  # type: ignore[arg-type]
-            "mean_length": fmean(len(trial.completion.token_ids) for trial in results),
-        }
-    return report
+def _run_folder(out: Path) -> Path:
+    """Where the checkpoints go. `out` must be unused, or hold what that very run wrote."""
+    inside, beside = RunFolder(out / "run"), RunFolder(out.with_name(f"{out.name}-run"))
+    if inside.started and inside.record()["identity"]["kind"] == Distiller.kind:  # where earlier releases kept it
+        return inside.path
+    with blame(f"{out / REPORT} is damaged"):
+        written_by = json.loads((out / REPORT).read_bytes()).get("started") if (out / REPORT).exists() else None
+    if not (written_by and beside.started and written_by == beside.record().get("started")):
+        check_unused(out)
+    return beside.path
+
+
+def _ship(loop: Distiller, student: Path, out: Path, replaced: Path) -> None:
+    """Copy the student's model without its training state, and with a policy's own files only if it is a blend."""
+    config = read_config(student)
+    for name in config.files:
+        if config.blended or name != PREFIXES:
+            (out / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(student / name, out / name)
+    use_base_files(out, loop.origin, trust_remote_code=loop.config.trust_remote_code)
+    if config.blended:
+        files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
+        tuned = read_config(replaced, whole=False) if (replaced / CONFIG).exists() else config
+        kept = {"presets": tuned.presets, "strength": tuned.strength}
+        write_config(out, config.model_copy(update={"files": tuple(files), **kept}))
+
+
+def _report(loop: Distiller, student: Policy, rows: Rows, rewards: Mapping[str, Reward]) -> dict[str, Any]:
+    """At the distilled weights. For a blend, at the default ones and then at each reward's own end."""
+    options = (loop.teacher, student, loop.objective(), loop.config, rows, rewards)
+    report = compare(*options, loop.steering)
+    ends = {name: compare(*options, {**loop.steering, "weights": student.config.all_on(name)}) for name in loop.blended}
+    return report | ({"all_weight_on": ends} if ends else {})

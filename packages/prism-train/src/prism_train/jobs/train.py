@@ -3,13 +3,13 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from datasets import Dataset
 
-from prism_infer import Policy, PrismError
+from prism_infer import Policy, PolicyConfig, PrismError
 from prism_infer.internal import Location
 from prism_rewards import Reward, RewardSpec, load_reward
 from prism_rewards.internal import reference_to
@@ -44,7 +44,7 @@ logger = logging.getLogger("prism")
 
 
 class Trainer(Loop):
-    """Trains PRISM, a baseline or your own algorithm.
+    """Trains PRISM, a blend, a baseline or your own algorithm.
 
     Args:
         model: a hub id or a folder.
@@ -118,7 +118,7 @@ class Trainer(Loop):
         policy, reference = self._untrained_policy(), None
         if config.beta:
             base = dataclasses.replace(policy, model=self.frozen_copy(policy.model))
-            reference = Frozen(base, (1.0,), config.temperature)  # all untrained branches are the same
+            reference = Frozen(base, lambda _: (1.0,), config.temperature)  # all untrained branches are the same
         return Learner(policy, Reinforce(config, policy.config.branches), config, cluster, reference=reference)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
@@ -134,7 +134,7 @@ class Trainer(Loop):
         advantages = self.cluster.together(lambda: checked_advantages(algorithm, rewards, weights))[self.cluster.rank]
         if step == 1:
             copy_state(algorithm)  # one that cannot be saved must not wait for the first checkpoint to say so
-        self._report(scored, policy.config.coefficients(), step)
+        self._report(scored, policy.config, step)
         return samples.rollouts(self.cluster, advantages)
 
     def prepare(self, learner: Learner, rollouts: Rollouts) -> Rollouts:
@@ -177,7 +177,7 @@ class Trainer(Loop):
             prefix_length=config.prefix_length,
             insert_prefix=self._inserts,
         )
-        changes = {"branches": algorithm.branches, "default_weights": algorithm.default_weights, "gamma": config.gamma}
+        changes = algorithm.policy_fields() | {"gamma": config.gamma}
         if config.prefix_learning_rate is None:
             changes["prefix_scale"] = 1.0  # so that the offsets are plain embedding weights, as in Equation 16
         policy.config = policy.config.model_copy(update=changes)
@@ -190,16 +190,15 @@ class Trainer(Loop):
         state = SimpleNamespace(global_step=step - 1, max_steps=self.steps, epoch=epoch)
         return score_samples(samples, scorers, self.cluster, timeout_s=config.reward_timeout_s, trainer_state=state)
 
-    def _report(self, scored: Scored, default_coefficients: Sequence[float], step: int) -> None:
+    def _report(self, scored: Scored, policy: PolicyConfig, step: int) -> None:
         self.metrics |= scored_metrics(scored, list(self.rewards), list(self.monitors))
-        self.metrics |= default_weight_metrics(scored, list(self.rewards), default_coefficients)
+        self.metrics |= default_weight_metrics(scored, list(self.rewards), policy.coefficients())
         self.metrics |= self.algorithm.metrics()
 
         def write() -> None:
             for watch in self._watches:
                 watch.observe(self.metrics)
-            names = [branch.name for branch in self.algorithm.branches]
-            rows = completion_rows(scored, names, step, self.config.num_completions_to_log)
+            rows = completion_rows(scored, policy.mixed, step, self.config.num_completions_to_log)
             self.folder.append("completions.jsonl", rows)
 
         self.cluster.on_main(write)

@@ -15,7 +15,17 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from prism_infer import PrismError
-from prism_infer.internal import Adapter, base_weight, blame, copy_model, merged_weight, round_unbiased
+from prism_infer.internal import (
+    Adapter,
+    Blender,
+    RewardAdapters,
+    base_weight,
+    blame,
+    copy_model,
+    derive_seed,
+    merged_weight,
+    round_unbiased,
+)
 from prism_train.learner.backends import trainable
 from prism_train.settings.config import TrainConfig
 
@@ -36,18 +46,34 @@ def _linear_layers(model: PreTrainedModel) -> list[str]:
     ]
 
 
-class Backbone:
-    """The model stays in eval mode, which turns off every kind of dropout. `with_dropout` turns on LoRA's alone."""
+def _reward_adapters(model: PreTrainedModel, config: TrainConfig, count: int) -> RewardAdapters:
+    targets = tuple(f".{target}" for target in config.lora_target_modules or ())
+    names = [name for name in _linear_layers(model) if not targets or f".{name}".endswith(targets)]
+    return RewardAdapters.untrained(model, names, count, config.blend_rank, derive_seed(config.seed, "blend"))
 
-    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device) -> None:
+
+class Backbone:
+    """The model stays in eval mode, which turns off every kind of dropout. `with_dropout` turns on LoRA's alone.
+
+    Args:
+        blended: how many rewards get an adapter of their own, which `blender` then holds.
+    """
+
+    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device, blended: int = 0) -> None:
         self.model, self._dtype = model, model.dtype
         self._plain = copy_model(model, lambda data: data.new_empty(0)).to(device)
         self._pairs = list(zip(self._plain.parameters(), model.parameters(), strict=True))
+        adapters = _reward_adapters(model, config, blended) if blended else None
         self._peft = self._add_lora(config) if config.lora_rank else None
         if not config.lora_rank:
             for parameter in model.parameters():
                 parameter.data = parameter.data.float()
             model.requires_grad_(True)
+        if adapters and self._peft:  # PEFT may have read a name as that of stacked experts
+            layers = adapters.layers.items()
+            adapted = {name: factors for name, factors in layers if isinstance(model.get_submodule(name), LoraLayer)}
+            adapters = RewardAdapters(adapted, blended)
+        self.blender = Blender(model, adapters).requires_grad_() if adapters else None
         self._lora = {id(base_weight(m)): m for m in model.modules() if isinstance(m, LoraLayer)}
         for layer in self._lora.values():
             layer.cast_input_dtype_enabled = False  # autocast would only cast it back
@@ -113,3 +139,9 @@ class Backbone:
             state = {name: p.detach().to("cpu", torch.float32, copy=True) for name, p in parameters.items()}
         tensors = get_peft_model_state_dict(self._peft, state_dict=state, save_embedding_layers=False)
         return Adapter(self._peft.peft_config["default"], tensors)
+
+    def reward_adapters(self, gathered: Gathered) -> RewardAdapters | None:
+        if self.blender is None:
+            return None
+        with gathered(self.blender.parameters()):
+            return self.blender.adapters()

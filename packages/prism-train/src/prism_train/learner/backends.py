@@ -15,7 +15,7 @@ from prism_train.ranks.cluster import Cluster
 from prism_train.settings.config import TrainConfig
 
 
-def make_optimizer(parameters: Iterable[Tensor], config: TrainConfig, *, weight_decay: float) -> torch.optim.Optimizer:
+def make_optimizer(parameters: Iterable[Any], config: TrainConfig, *, weight_decay: float) -> torch.optim.Optimizer:
     """The learner sets the rate before each step."""
     if config.optim == "sgd":
         return torch.optim.SGD(parameters, weight_decay=weight_decay)
@@ -24,6 +24,13 @@ def make_optimizer(parameters: Iterable[Tensor], config: TrainConfig, *, weight_
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+
+
+def parameter_groups(module: nn.Module) -> list[dict[str, Any]]:
+    """The backbone's, and then any rewards' adapters, which have their own rate."""
+    named = trainable(module).items()
+    groups = [[p for name, p in named if name.startswith("blender.") == adapters] for adapters in (False, True)]
+    return [{"params": group} for group in groups if group]
 
 
 class TorchBackend:
@@ -35,7 +42,7 @@ class TorchBackend:
         # A text batch leaves out the vision part of a multimodal model, for one.
         cluster.accelerator.ddp_handler.find_unused_parameters = not folds(module.get_submodule("model"))
         self.module = cluster.accelerator.prepare_model(module) if cluster.size > 1 else module
-        self.optimizer = make_optimizer(self._parameters.values(), config, weight_decay=config.weight_decay)
+        self.optimizer = make_optimizer(parameter_groups(module), config, weight_decay=config.weight_decay)
         self.loss_scale = cluster.size
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
@@ -88,7 +95,7 @@ class ZeroBackend:
         buffers = {name: buffer.to(cluster.device, copy=True) for name, buffer in module.named_buffers()}
         self.module, self.optimizer, _, _ = deepspeed.initialize(
             model=module,
-            optimizer=make_optimizer(trainable(module).values(), config, weight_decay=config.weight_decay),
+            optimizer=make_optimizer(parameter_groups(module), config, weight_decay=config.weight_decay),
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_accumulation_steps": micro_batches,

@@ -1,33 +1,36 @@
 """A policy that the trained one is compared with: the base model, or a teacher."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from prism_infer import Policy
-from prism_infer.internal import compose_branches
+from prism_infer.internal import Group, compose_branches, with_adapters
 from prism_train.learner.head import Head, logprob_of
 from prism_train.learner.micro_batch import MicroBatch
 
 
 class Frozen:
-    """`policy` at fixed `coefficients`, one per branch."""
+    """`policy`, with each group read at the branches' `factors` for it."""
 
-    def __init__(self, policy: Policy, coefficients: tuple[float, ...], temperature: float) -> None:
+    def __init__(self, policy: Policy, factors: Callable[[Group], tuple[float, ...]], temperature: float) -> None:
         self.head = Head(policy, temperature, policy.model.dtype)
-        lanes = [branch for branch, coefficient in enumerate(coefficients) if coefficient]
-        self._config, self._model, self._offsets = policy.config, policy.model, policy.scaled_offsets[lanes]
-        self._coefficients = torch.tensor(coefficients)[lanes]
-        self._has_negative = policy.config.branches[lanes[-1]].role == "negative"
+        self._config, self._offsets, self._factors = policy.config, policy.scaled_offsets, factors
+        self._model = with_adapters(policy.model, policy.reward_adapters)
 
     @torch.no_grad()
     def features(self, batch: MicroBatch) -> Tensor:
         """The mixture's. -> [T,F]."""
         if batch.policy is not self._config:
             batch = dataclasses.replace(batch, policy=self._config)
-        features = batch.features(self._model, self._offsets)
-        return compose_branches(features, self._coefficients, has_negative=self._has_negative)
+        sizes = torch.tensor([sum(map(len, group.completions)) for group in batch.groups])
+        factors = torch.tensor([self._factors(group) for group in batch.groups]).repeat_interleave(sizes, 0).T
+        lanes = factors.any(1).nonzero()[:, 0].tolist()
+        features = batch.features(self._model, self._offsets[lanes])
+        has_negative = self._config.branches[lanes[-1]].role == "negative"
+        return compose_branches(features, factors[lanes], has_negative=has_negative)
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -57,9 +57,9 @@ class Learner:
         self._slices = config.gradient_accumulation_steps or math.ceil(prompts / slice_prompts)
         if config.distributed == "zero3" and rope_switch(policy.model.config):  # ranks would differ in their passes
             raise PrismError("a LongRoPE model cannot train under zero3; set distributed: zero2")
-        self.backbone = Backbone(policy.model, config, cluster.device)
+        self.backbone = Backbone(policy.model, config, cluster.device, len(policy.config.blended))
         head = Head(policy, config.temperature, cluster.dtype)
-        module = RoutedLoss(policy.model, head, has_negative=policy.config.has_negative)
+        module = RoutedLoss(policy.model, head, self.backbone.blender, has_negative=policy.config.has_negative)
         self.backend = (
             TorchBackend(module, config, cluster)
             if config.distributed == "ddp"
@@ -73,7 +73,7 @@ class Learner:
     def policy(self) -> Iterator[Policy]:
         """The current policy, to decode or save."""
         with self.backbone.plain(self.backend.gathered) as model:
-            yield dataclasses.replace(self._start, model=model, offsets=self.offsets.values.detach())
+            yield self._current(model=model)
 
     @torch.no_grad()
     def with_old_logprobs(self, rollouts: Rollouts) -> Rollouts:
@@ -128,15 +128,17 @@ class Learner:
     def save_policy(self, folder: Path, step: int, *, merge: bool) -> None:
         """As an adapter, or with `merge` or no LoRA as a whole model."""
         adapter = None if merge else self.backbone.adapter(self.backend.gathered)
-        config = self._start.config.model_copy(update={"step": step})
-        if adapter is None:
-            with self.policy() as policy:
-                if self._cluster.is_main:
-                    dataclasses.replace(policy, config=config).save_pretrained(folder)
-        elif self._cluster.is_main:
-            dataclasses.replace(
-                self._start, config=config, offsets=self.offsets.values, adapter=adapter
-            ).save_pretrained(folder)
+        dtype = str(self._cluster.dtype).removeprefix("torch.")
+        config = self._start.config.model_copy(update={"step": step, "dtype": dtype})
+        with nullcontext(self._current(adapter=adapter)) if adapter else self.policy() as policy:
+            if self._cluster.is_main:
+                dataclasses.replace(policy, config=config).save_pretrained(folder)
+
+    def _current(self, **backbone: Any) -> Policy:
+        adapters = self.backbone.reward_adapters(self.backend.gathered)
+        return dataclasses.replace(
+            self._start, offsets=self.offsets.values.detach(), reward_adapters=adapters, **backbone
+        )
 
     def _micro_batches(self, rollouts: Rollouts) -> list[MicroBatch]:
         return micro_batches(rollouts, self._slices, self._start.config, self._cluster.device)
@@ -146,11 +148,12 @@ class Learner:
 
     def _apply_gradients(self, step: int) -> float:
         """Returns the norm of the backbone's, before clipping."""
-        for group in self.backend.optimizer.param_groups:
-            group["lr"] = self.learning_rate(step)
-        config = self._config
+        config, factor = self._config, rate_factor(self._config, step)
+        rates = (config.backbone_learning_rate, config.blend_learning_rate)
+        for group, rate in zip(self.backend.optimizer.param_groups, rates, strict=False):
+            group["lr"] = factor * rate
         own = config.backbone_learning_rate if config.prefix_learning_rate is None else config.prefix_learning_rate
-        self.offsets.optimizer.param_groups[0]["lr"] = rate_factor(config, step) * own
+        self.offsets.optimizer.param_groups[0]["lr"] = factor * own
         if not self.offsets.settle_gradient():
             raise Diverged("offsets' gradient", step)
         had_moved, self._moved = self._moved, True

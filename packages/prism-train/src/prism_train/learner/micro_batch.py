@@ -1,6 +1,6 @@
 """The slices of rollouts that one forward pass takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
@@ -37,17 +37,18 @@ class MicroBatch:
         return rows_forward(model, self._fed_groups(), offsets)
 
     def _fed_groups(self) -> list[Group]:
-        return [Group((*group.prompt_ids, *self.policy.inserted_ids), group.completions) for group in self.groups]
+        return [replace(group, prompt_ids=(*group.prompt_ids, *self.policy.inserted_ids)) for group in self.groups]
 
 
 def micro_batches(rollouts: Rollouts, count: int, policy: PolicyConfig, device: torch.device) -> list[MicroBatch]:
     """`count` slices of nearly equal numbers of completions. A slice may end inside a group."""
     members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
+    factors, scales = zip(*map(policy.split, rollouts.coefficients.tolist()), strict=True)
     batches, start = [], 0
     for index in range(count):
         part = members[len(members) * index // count : len(members) * (index + 1) // count]
         groups = [
-            Group(rollouts.groups[b].prompt_ids, [rollouts.groups[b].completions[g] for _, g in run])
+            Group(rollouts.groups[b].prompt_ids, [rollouts.groups[b].completions[g] for _, g in run], scales[b])
             for b, run in groupby(part, lambda member: member[0])
         ]
         rows, columns, tokens = torch.tensor(
@@ -59,7 +60,7 @@ def micro_batches(rollouts: Rollouts, count: int, policy: PolicyConfig, device: 
                 groups,
                 policy,
                 tokens.to(device),
-                rollouts.coefficients[rows].T.to(device),
+                torch.tensor(factors)[rows].T.to(device),
                 rollouts.advantages[rows, columns].T.to(device),
                 _part(rollouts.sampler_logprobs, span, device),
                 _part(rollouts.old_logprobs, span, device),

@@ -65,9 +65,9 @@ Objective = Callable[[Forward], dict[str, Tensor]]
 class RoutedLoss(nn.Module):
     """The module that DDP or DeepSpeed wraps."""
 
-    def __init__(self, model: PreTrainedModel, head: Head, *, has_negative: bool) -> None:
+    def __init__(self, model: PreTrainedModel, head: Head, blender: nn.Module | None, *, has_negative: bool) -> None:
         super().__init__()
-        self.model, self.head, self.has_negative = model, head, has_negative
+        self.model, self.head, self.blender, self.has_negative = model, head, blender, has_negative
 
     def forward(self, batch: MicroBatch, offsets: Tensor, objective: Objective) -> dict[str, Tensor]:
         """The objective's values. The gradient of "loss" is the update. `offsets` is [K,P,D], scaled."""

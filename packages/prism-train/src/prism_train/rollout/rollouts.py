@@ -15,7 +15,7 @@ class Rollouts:
     """One rank's share of a step. Log-probs run over its T completion tokens, in order and without padding.
 
     Args:
-        coefficients: [B,K], the mixture that sampled each group.
+        coefficients: [B,K], the mixture that sampled each group; for a blend, its weights [B,N].
         advantages: [B,G,K] if each branch has its own, else [B,G,1].
         sampler_logprobs: the mixture's, as the engine computed them.
         old_logprobs: the mixture's, as the learner computes them before it learns from these rollouts. They are the
@@ -31,9 +31,10 @@ class Rollouts:
     reference_logprobs: Tensor | None = None
 
     @classmethod
-    def unweighted(cls, groups: Sequence[Group]) -> Self:
+    def unweighted(cls, groups: Sequence[Group], coefficients: Tensor | None = None) -> Self:
         """For a single branch and an objective that uses no advantages."""
-        return cls(list(groups), torch.ones(len(groups), 1), torch.ones(len(groups), len(groups[0].completions), 1))
+        coefficients = torch.ones(len(groups), 1) if coefficients is None else coefficients
+        return cls(list(groups), coefficients, torch.ones(len(groups), len(groups[0].completions), 1))
 
     def mini_batches(self, count: int) -> list["Rollouts"]:
         """Deal the groups into `count` parts in turn, so that a part holds the same prompts on any number of ranks."""

@@ -34,7 +34,7 @@ class Samples:
         mine = list(cluster.share(range(len(self.numbers))))
         groups = [Group(self.prompts.ids(self.numbers[b]), [c.token_ids for c in self.groups[b]]) for b in mine]
         if advantages is None:
-            return Rollouts.unweighted(groups)
+            return Rollouts.unweighted(groups, self.coefficients[mine])
         logprobs = torch.tensor([value for b in mine for completion in self.groups[b] for value in completion.logprobs])
         return Rollouts(groups, self.coefficients[mine], advantages[mine], sampler_logprobs=logprobs)
 

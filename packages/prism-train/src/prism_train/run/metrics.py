@@ -66,7 +66,7 @@ def _mean(values: Tensor) -> float | None:
     return None if values.isnan().all() else values.nanmean().item()
 
 
-def completion_rows(scored: Scored, branches: Sequence[str], step: int, most: int) -> list[dict[str, Any]]:
+def completion_rows(scored: Scored, mixed: Sequence[str], step: int, most: int) -> list[dict[str, Any]]:
     """The first rank's first completions, for `completions.jsonl`."""
     samples, scores, rows = scored.samples, scored.by_rank[0], []
     for index in range(min(most, max(map(len, scores.values.values())))):
@@ -76,7 +76,7 @@ def completion_rows(scored: Scored, branches: Sequence[str], step: int, most: in
                 "step": step,
                 "row": samples.numbers[b],
                 "prompt": samples.prompts.row(samples.numbers[b])["prompt"],
-                "coefficients": dict(zip(branches, samples.coefficients[b].tolist(), strict=True)),
+                "coefficients": dict(zip(mixed, samples.coefficients[b].tolist(), strict=True)),
                 "completion": samples.groups[b][g].text,
                 "finish_reason": samples.groups[b][g].finish_reason,
                 "rewards": scores.of(index),

@@ -4,13 +4,14 @@ import dataclasses
 import enum
 import functools
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
 from pydantic import ConfigDict, Field, field_validator
 from pydantic.dataclasses import dataclass
 
-from prism_infer import Sampling
+from prism_infer import PrismError, Sampling
 from prism_infer.internal import DEFAULT_BATCH_SIZE, DEFAULT_GAMMA, MAX_GAMMA
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
 
@@ -18,7 +19,8 @@ DEFAULT_STEPS = 100
 
 # The built-in algorithms are found as a user's own is, by a reference. `method: prism` has two, chosen by `update`.
 UPDATES = {"branch": "prism_train.algorithms.prism:Prism", "frontier": "prism_train.algorithms.frontier:Frontier"}
-BASELINES = {
+METHODS = {
+    "blend": "prism_train.algorithms.blend:Blend",
     "grpo-sum": "prism_train.algorithms.grpo_sum:GrpoSum",
     "grpo-product": "prism_train.algorithms.grpo_product:GrpoProduct",
     "gdpo": "prism_train.algorithms.gdpo:Gdpo",
@@ -43,7 +45,7 @@ class TrainConfig:
 
     Args:
         output_dir: The run folder. A run that is already there is resumed.
-        method: prism, a baseline (grpo-sum, grpo-product, gdpo), or your own Algorithm as file.py:Class.
+        method: prism, our blend, a baseline (grpo-sum, grpo-product, gdpo), or your own Algorithm as file.py:Class.
         max_steps: A step is one batch of rollouts and all updates on it. By default, what `num_train_epochs` takes,
             or else 100.
         num_train_epochs: Passes over the prompts, rounded up to whole steps. `max_steps` overrides it, as in TRL.
@@ -52,10 +54,12 @@ class TrainConfig:
         max_prompt_length: In tokens, after the chat template. By default, what the model's context leaves.
         overlong_prompts: Stop before training, or drop them and say how many.
         tools_column: If the data has it, a row's tools go to the chat template. With null only rewards get them.
-        reward_weights: A weight for every reward: a baseline's trade-off, or PRISM's default one. Equal if left out.
+        reward_weights: A weight for every reward: a baseline's trade-off, or the default one. Equal if left out.
+        always_on: Rewards, such as a format, that keep their share of `reward_weights` at every weighting. Requests
+            give no weight for them.
         update: "branch", the default, is PRISM as in the paper, and "frontier" is ours. A stored run keeps its own.
         weight_concentration: Of the Dirichlet that draws each prompt's weights; null always uses `reward_weights`.
-            By default null for PRISM, and 0.5 for frontier.
+            By default null for PRISM, and 0.5 for frontier and blend.
         default_weight_share: Of the prompts, which use `reward_weights` and not a draw. More favours the default
             trade-off, and less widens the range of steering.
         gamma: The negative branch's weight.
@@ -72,11 +76,13 @@ class TrainConfig:
         learning_rate: By default 1e-4 with LoRA and 1e-6 without.
         prefix_learning_rate: For the branches' offsets, in standard deviations of the embeddings. With null they
             learn at `learning_rate`, unscaled, as in the paper.
+        blend_learning_rate: For the rewards' adapters of a blend.
         max_grad_norm: Applied to the backbone and to each branch's offsets separately; 0 is off.
         lora_rank: 0 trains all weights.
         lora_alpha: By default twice the rank.
         lora_dropout: In the update only; sampling and old log-probs have none.
         lora_target_modules: By default every linear layer but the head.
+        blend_rank: Of each reward's adapter in a blend, on the same layers.
         model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
@@ -107,6 +113,7 @@ class TrainConfig:
     top_k: Annotated[int, ZERO_OR_MORE] = 0
 
     reward_weights: Annotated[dict[str, float] | None, RL] = None
+    always_on: Annotated[tuple[str, ...], RL] = ()
     update: Annotated[Literal["branch", "frontier"] | None, RL] = None
     weight_concentration: Annotated[float | Literal["auto"] | None, RL] = "auto"
     default_weight_share: Annotated[float, Field(ge=0, le=1), RL] = 0.5
@@ -126,6 +133,7 @@ class TrainConfig:
     optim: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Annotated[float | None, ABOVE_ZERO] = None
     prefix_learning_rate: Annotated[float | None, ZERO_OR_MORE, RL] = 2e-2
+    blend_learning_rate: Annotated[float, ABOVE_ZERO] = 1e-3
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: Annotated[int, ZERO_OR_MORE] = 0
     weight_decay: Annotated[float, ZERO_OR_MORE] = 0.0
@@ -135,6 +143,7 @@ class TrainConfig:
     lora_alpha: Annotated[int | None, ABOVE_ZERO, WARM] = None
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     lora_target_modules: Annotated[list[str] | None, WARM] = None
+    blend_rank: Annotated[int, ABOVE_ZERO] = 4
     model_revision: Annotated[str | None, FREE, RL] = None  # the commit that it stands for may not change
     trust_remote_code: Annotated[bool, FREE] = False
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], WARM] = "auto"
@@ -171,9 +180,9 @@ class TrainConfig:
         return value
 
     def __post_init__(self) -> None:
-        if self.method not in ("prism", *BASELINES) and ":" not in self.method:
+        if self.method not in ("prism", *METHODS) and ":" not in self.method:
             raise ValueError(
-                f"unknown method {self.method!r}; choose from prism, {', '.join(BASELINES)}, or give file.py:Class"
+                f"unknown method {self.method!r}; choose from prism, {', '.join(METHODS)}, or give file.py:Class"
             )
         if self.method == "grpo-product" and self.reward_weights:
             raise ValueError("a product has no weights; leave reward_weights out with method grpo-product")
@@ -203,7 +212,7 @@ class TrainConfig:
 
     @property
     def algorithm_reference(self) -> str:
-        return (UPDATES | BASELINES).get(self.rule, self.method)
+        return (UPDATES | METHODS).get(self.rule, self.method)
 
     @property
     def backbone_learning_rate(self) -> float:
@@ -253,3 +262,17 @@ class TrainConfig:
 def tagged(tag: Tag) -> frozenset[str]:
     hints = get_type_hints(TrainConfig, include_extras=True)
     return frozenset(name for name, hint in hints.items() if tag in getattr(hint, "__metadata__", ()))
+
+
+def check_always_on(config: TrainConfig, weights: Mapping[str, float]) -> None:
+    """`weights` has every reward's. It needs no torch, so that a dry run can call it."""
+    for name in config.always_on:
+        if name not in weights:
+            raise PrismError(f"always_on names {name!r}, which is no reward; choose from {', '.join(weights)}")
+        if not weights[name]:
+            raise PrismError(f"{name!r} is in always_on, so its weight in reward_weights must be above 0")
+    others = [weight for name, weight in weights.items() if name not in config.always_on]
+    if config.method == "blend" and len(others) < 2:
+        raise PrismError("blend trades rewards off, so it needs two or more besides always_on; for one, use gdpo")
+    if not any(others):
+        raise PrismError("always_on leaves no reward with any weight to steer by; take one out of it")

@@ -81,7 +81,10 @@ class Pane {
     const share = (of, name) => of[name] / Object.values(of).reduce((a, b) => a + b);
     const usual = (name) => share(this.policy.default_weights, name);
     const stretched = (name) => usual(name) + (strength ?? 1) * (share(weights, name) - usual(name));
-    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * (weights ? Math.max(0, stretched(name)) : 1));
+    const fixed = new Map(Object.entries(this.policy.always_on));
+    const left = 1 - [...fixed.values()].reduce((a, b) => a + b, 0);
+    const positive = (name) => fixed.get(name) ?? (weights ? left * Math.max(0, stretched(name)) : 1);
+    const coefficient = (name) => (name === "negative" ? -gamma : (1 + (gamma ?? 0)) * positive(name));
     const pushes = Object.entries(branches).map(([name, own]) => [name, coefficient(name) * (own - logprob)]);
     const [name, push] = pushes.reduce((a, b) => (b[1] > a[1] ? b : a));
     const span = Object.assign(document.createElement("span"), { textContent: token });
@@ -136,6 +139,7 @@ async function connect() {
     byId("problem").textContent = "";
     byId("login").hidden = true;
     byId("panes").replaceChildren();
+    if (prism.branches.length === 1) Object.assign(byId("explain"), { checked: false, disabled: true }); // nothing to compare
     const favouring = (favoured) => Object.fromEntries(prism.rewards.map((name) => [name, name === favoured ? 0.9 : 0.1]));
     panes = [prism.rewards.at(0), prism.rewards.at(-1)].map((name) => new Pane(prism, favouring(name)));
   } catch (error) {
