@@ -159,16 +159,29 @@ def _speed_scaling(arguments: Sequence[str]) -> None:
     scaling(sizes).show()
 
 
+def _speed_blend(arguments: Sequence[str]) -> None:
+    """Time a blend's training and decoding steps beside GDPO's."""
+    sizes = _training_sizes("blend", _speed_blend.__doc__, arguments)
+
+    from prism_bench import machine
+    from prism_bench.speed import blend
+
+    print(machine.describe(), flush=True)
+    blend.decoding_table(sizes).show()
+    blend.training_table(sizes).show()
+
+
 def _speed(arguments: Sequence[str]) -> None:
     """Time decoding or training."""
-    kinds = {"decode": _speed_decode, "train": _speed_train, "scaling": _speed_scaling}
+    kinds = {"decode": _speed_decode, "train": _speed_train, "scaling": _speed_scaling, "blend": _speed_blend}
     dispatch("prism-bench speed", "Time decoding or training.", kinds, arguments)
 
 
 def _demo(arguments: Sequence[str]) -> None:
     """Train and steer a small model."""
     parser = Parser(prog="prism-bench demo", description=_demo.__doc__)
-    parser.add_argument("--out", default="runs/demo")
+    parser.add_argument("--out", default="runs/demo", help="For PRISM's run. The blend's goes to OUT-blend.")
+    parser.add_argument("--methods", nargs="+", choices=["prism", "blend"], help="By default both.")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--update", choices=["branch", "frontier"])
     parser.add_argument("--seed", type=int)
@@ -177,7 +190,7 @@ def _demo(arguments: Sequence[str]) -> None:
 
     from prism_bench.demo import run_demo
 
-    run_demo(Path(flags["out"]), flags["model"], **given(flags, "seed", "update", "max_steps"))
+    run_demo(Path(flags["out"]), flags["model"], **given(flags, "methods", "seed", "update", "max_steps"))
 
 
 def _gpu(arguments: Sequence[str]) -> None:

@@ -8,6 +8,7 @@ from .display.progress import progress_bar as progress_bar
 from .display.tables import Table as Table, markdown_text as markdown_text
 from .jobs.any_model import load_any as load_any
 from .jobs.warm_start import WarmStart as WarmStart, warm_start_config as warm_start_config
+from .learner.backbone import linear_layers as linear_layers
 from .rollout.trial import try_policy as try_policy
 from .run.folder import RunFolder as RunFolder
 from .run.identity import RunIdentity as RunIdentity

@@ -4,7 +4,7 @@ import importlib.util
 import multiprocessing
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import pairwise
@@ -101,7 +101,7 @@ def _trl(sizes: Sizes, folder: str) -> Timing:
     return median(b - a for a, b in pairwise(ends)), machine.peak_memory_gb(device), lengths
 
 
-def _compare(sizes: Sizes, cases: dict[str, tuple[dict[str, Any], dict[str, Any] | None]]) -> Table:
+def compare(sizes: Sizes, cases: Mapping[str, tuple[dict[str, Any], dict[str, Any] | None]]) -> Table:
     """Each case is changes to `sizes`, and our settings or None for TRL. Ratios are to the first case."""
     timings: dict[str, Timing] = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,7 +132,7 @@ def against_trl(sizes: Sizes, *, with_trl: bool = True) -> Table:
     cases["ours, GDPO"] = ({}, {"method": "gdpo"})
     for name, update in (("PRISM", "branch"), ("frontier", "frontier")):
         cases[f"ours, {name}, N = {sizes.rewards}"] = ({}, {"method": "prism", "update": update})
-    return _compare(sizes, cases)
+    return compare(sizes, cases)
 
 
 def scaling(sizes: Sizes, reward_counts: Sequence[int] = (1, 2, 4, 8)) -> Table:
@@ -143,4 +143,4 @@ def scaling(sizes: Sizes, reward_counts: Sequence[int] = (1, 2, 4, 8)) -> Table:
         {"rewards": reward_counts[0], "completion_tokens": longer},
         branch,
     )
-    return _compare(sizes, cases)
+    return compare(sizes, cases)

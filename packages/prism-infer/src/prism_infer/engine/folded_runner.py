@@ -117,7 +117,7 @@ class FoldedRunner(Runner):
             state += [(0, 0, 0, 1)] * (min(capacity, _bucket(len(state))) - len(state))
             window = min(entries, max(_MIN_WINDOW, _bucket(window)))
         scales = scales_tensor([row.scales for row in rows] + [rows[0].scales] * (len(state) - len(rows)), device)
-        set_scales(self._model, None if scales is None else scales[:, None])
+        set_scales(self._model, scales if self._compiled or any(any(row.scales) for row in rows) else None)
         arguments = (self._model, cache.keys, cache.values, torch.tensor(state, device=device), width, window)
         if not self._compiled:
             return _step(*arguments)

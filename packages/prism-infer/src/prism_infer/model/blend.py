@@ -93,9 +93,8 @@ class _Change(nn.Module):
         self.down, self.up = (nn.Parameter(factor.clone(), requires_grad=False) for factor in factors)
 
     def forward(self, inputs: Tensor, output: Tensor, gate: Tensor) -> Tensor:
-        hidden = F.linear(inputs, self.down)
-        gated = hidden.view(len(gate), -1, gate.shape[-1]) * gate.to(hidden.dtype)
-        return output + F.linear(gated, self.up).view_as(output)
+        hidden = F.linear(inputs.flatten(0, -2), self.down) * gate
+        return torch.addmm(output.flatten(0, -2), hidden, self.up.T).view_as(output)
 
 
 class Blender(nn.Module):
@@ -120,9 +119,9 @@ class Blender(nn.Module):
 
 
 def set_scales(model: PreTrainedModel, scales: Tensor | None) -> None:
-    """For the next pass, and its backward pass. `scales` is [rows,T,N] or [rows,1,N]; None is the default weights."""
+    """For the next pass, and its backward pass. `scales` is [tokens,N], row after row; None is the default weights."""
     if blender := vars(model).get("prism_blender"):
-        blender._gate = None if scales is None else SCALE * scales.repeat_interleave(blender._rank, -1)
+        blender._gate = None if scales is None else (SCALE * scales).repeat_interleave(blender._rank, 1).to(model.dtype)
 
 
 def scales_tensor(scales: list[Scales], device: torch.device) -> Tensor | None:

@@ -97,7 +97,7 @@ def packed_forward(
     start = 0 if stems is None else split
     inputs = torch.cat([embeddings[start:split], tails])
     positions = torch.cat([packing.positions[start:split], packing.positions[split:].repeat(branches)])
-    set_scales(model, None if packing.scales is None else packing.scales[None, start:])  # a blend has one branch
+    set_scales(model, None if packing.scales is None else packing.scales[start:])  # a blend has one branch
     layout = _PackedLayout(packing, branches, stems, keep, training)
     hidden = hidden_states(model, inputs[None], positions[None], layout)[0, split - start :]
     return hidden.unflatten(0, (branches, -1)).index_select(1, packing.readout), layout.kept

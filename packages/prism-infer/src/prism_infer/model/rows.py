@@ -52,7 +52,7 @@ def call_model(
         fits = shifts is not None and embeddings.shape == shifts.shape
         return (embeddings + shifts).to(embeddings.dtype) if fits else embeddings  # type: ignore[operator]
 
-    set_scales(model, None if scales is None else scales[:, None])
+    set_scales(model, None if scales is None else scales.repeat_interleave(ids.shape[1], 0))
     named = inspect.signature(model.forward).parameters
     with model.get_input_embeddings().register_forward_hook(shift):
         return model(input_ids=ids, **{name: value for name, value in options.items() if name in named})

@@ -34,7 +34,7 @@ _MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
 Gathered = Callable[[Iterable[Tensor]], AbstractContextManager[Any]]
 
 
-def _linear_layers(model: PreTrainedModel) -> list[str]:
+def linear_layers(model: PreTrainedModel) -> list[str]:
     """All but the head, and any that PEFT refuses. Its own "all-linear" would also take every stacked expert."""
     refused = (".out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
     return [
@@ -48,7 +48,7 @@ def _linear_layers(model: PreTrainedModel) -> list[str]:
 
 def _reward_adapters(model: PreTrainedModel, config: TrainConfig, count: int) -> RewardAdapters:
     targets = tuple(f".{target}" for target in config.lora_target_modules or ())
-    names = [name for name in _linear_layers(model) if not targets or f".{name}".endswith(targets)]
+    names = [name for name in linear_layers(model) if not targets or f".{name}".endswith(targets)]
     return RewardAdapters.untrained(model, names, count, config.blend_rank, derive_seed(config.seed, "blend"))
 
 
@@ -88,7 +88,7 @@ class Backbone:
             r=config.lora_rank,
             lora_alpha=config.lora_alpha or 2 * config.lora_rank,
             lora_dropout=config.lora_dropout,
-            target_modules=config.lora_target_modules or _linear_layers(self.model),
+            target_modules=config.lora_target_modules or linear_layers(self.model),
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in self.model.modules()),
             task_type="CAUSAL_LM",
         )
