@@ -1,4 +1,4 @@
-"""`nox -s demo | tests | tutorial | lint | bench | gpu | build`. Arguments after `--` go to the session's command."""
+"""`nox -s demo | tests | tutorial | lint | bench | gpu | engines | build`. Arguments after `--` go to its command."""
 
 import os
 import shutil
@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import nox
@@ -27,13 +27,14 @@ def has_gpu() -> bool:
     return bool(shutil.which("nvidia-smi")) and not subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode
 
 
-def install_torch(session: nox.Session) -> None:
+def install_torch(session: nox.Session, pip_install: Callable[..., object]) -> None:
     """The CPU build where there is no GPU, which spares several gigabytes."""
     if sys.platform != "linux" or has_gpu():
         return
     for index in ([], ["--index-url", "https://download.pytorch.org/whl/cpu"]):
         try:
-            return session.install("--no-deps", f"{TORCH}+cpu", *index)
+            pip_install("--no-deps", f"{TORCH}+cpu", *index)
+            return
         except nox.command.CommandFailed:
             continue
     session.warn("Found no CPU build of torch; installing the CUDA build.")
@@ -42,7 +43,7 @@ def install_torch(session: nox.Session) -> None:
 def install(
     session: nox.Session, *tools: str, extras: dict[str, str] | None = None, packages: Sequence[str] = PACKAGES
 ) -> None:
-    install_torch(session)
+    install_torch(session, session.install)
     extras = extras or {"infer": "[serve]"}
     editable = [part for path in packages for part in ("-e", path + extras.get(path.rpartition("-")[2], ""))]
     session.install(TORCH, *editable, *tools, env=RELEASE)
@@ -86,6 +87,28 @@ def tutorial(session: nox.Session) -> None:
     install(session, "pytest", "pytest-timeout", "hypothesis", "openai", "httpx", packages=packages)
     session.run("python", "-c", "import importlib.util; assert not importlib.util.find_spec('prism_bench')")
     session.run("pytest", "testing/test_docs.py::test_the_tutorial", *session.posargs)
+
+
+@nox.session
+def engines(session: nox.Session) -> None:
+    """Run the demo's blend in Ollama, llama.cpp and transformers 4. Give its folder, or it trains one."""
+    if not shutil.which("micromamba"):
+        session.error("this session installs Ollama and llama.cpp with micromamba; put it on PATH")
+    install(session, "pytest", "pytest-timeout", "hypothesis", "httpx", "openai", extras={"infer": "[gguf]"})
+    tools = Path(session.virtualenv.location, "tools").resolve()
+    for program in ("ollama", "llama.cpp"):  # apart, since Ollama crashes on llama.cpp's libraries
+        if not (tools / program).exists():
+            create = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
+            session.run("micromamba", *create, "--prefix", str(tools / program), f"{program}=*=cpu*", external=True)
+    older = ["python", "-m", "pip", "--python", str(tools / "transformers-4/bin/python"), "install", "--quiet"]
+    session.run("python", "-m", "venv", "--without-pip", str(tools / "transformers-4"))
+    install_torch(session, lambda *arguments: session.run(*older, *arguments))
+    session.run(*older, TORCH, "transformers~=4.57", "peft~=0.18.0")
+    (policy,) = session.posargs or ["runs/demo-blend"]
+    if not Path(policy).exists() and not session.posargs:
+        session.run("prism-bench", "demo", "--methods", "blend")
+    settings = {"ENGINE_TOOLS": str(tools), "ENGINE_POLICY": str(Path(policy).resolve())}
+    session.run("pytest", "-s", "testing/test_other_engines.py", env=settings)
 
 
 @nox.session

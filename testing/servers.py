@@ -1,4 +1,4 @@
-"""A real `prism-infer serve` process on a free loopback port."""
+"""Real servers, such as `prism-infer serve`, on a free loopback port."""
 
 import socket
 import subprocess
@@ -36,19 +36,26 @@ class Server:
         raise TimeoutError(self.log.read_text())
 
 
-@contextmanager
-def serve(policy, *flags):
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "prism_infer", "serve", str(policy), "--port", str(port), "--dtype", "float32"]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, port, health="/health", **options):
     with tempfile.NamedTemporaryFile() as log:
-        server = Server(
-            f"http://127.0.0.1:{port}", subprocess.Popen([*command, *flags], stdout=log, stderr=log), Path(log.name)
-        )
+        process = subprocess.Popen(command, stdout=log, stderr=log, **options)
+        server = Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         try:
-            server.wait_for(lambda: httpx.get(f"{server.url}/health").is_success)
+            server.wait_for(lambda: httpx.get(server.url + health).is_success)
             yield server
         finally:
-            server.process.kill()
-            server.process.wait()
+            process.kill()
+            process.wait()
+
+
+def serve(policy, *flags):
+    port = free_port()
+    command = [sys.executable, "-m", "prism_infer", "serve", str(policy), "--port", str(port), "--dtype", "float32"]
+    return running([*command, *flags], port)

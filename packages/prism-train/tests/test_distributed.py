@@ -1,6 +1,5 @@
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import runs
 from families import save_family
 from prism_infer import Policy, PrismError
 from prism_train.run.folder import RunFolder
+from servers import free_port
 from tiny import save_model
 
 STRATEGIES = {"ddp": None, "zero1": 1, "zero2": 2, "zero3": 3}
@@ -19,9 +19,7 @@ STRATEGIES = {"ddp": None, "zero1": 1, "zero2": 2, "zero3": 3}
 
 def launch(*commands):
     """Run launchers at once on loopback. `{port}` stands for one free port."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
+    port = str(free_port())
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(runs.__file__).parent)}
     processes = [
         subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Train a small model to be brief or thorough, with PRISM and as a blend, then move the trade-off without retraining."""
+"""Train a small model to be brief or thorough, with PRISM and as a blend, and then move the trade-off."""
 
 import json
 from collections.abc import Mapping, Sequence
