@@ -11,7 +11,7 @@ import sys
 import numpy as np
 from scipy import stats
 
-from prism_bench.demo import REWARDS, SETTINGS
+from prism_bench.demo import REWARDS, SHARED
 from prism_bench.demo_task import MAX_TOKENS, demo_prompts
 from prism_infer import Policy, Sampling
 from prism_train.rollout.trial import try_policy
@@ -21,7 +21,7 @@ SAMPLES_PER_PROMPT = 8
 
 def scores(policy: Policy, name: str, weights: dict[str, float] | None = None) -> np.ndarray:
     rows = [row for row in enumerate(demo_prompts("test")) for _ in range(SAMPLES_PER_PROMPT)]
-    sampling = Sampling(max_new_tokens=MAX_TOKENS, temperature=SETTINGS["temperature"], seed=0)
+    sampling = Sampling(max_new_tokens=MAX_TOKENS, temperature=SHARED["temperature"], seed=0)
     trials = try_policy(policy, rows, REWARDS, sampling, weights=weights)
     return np.array([trial.rewards[name] for trial in trials])
 

@@ -9,13 +9,15 @@ from pathlib import Path
 import httpx
 import pytest
 
-from prism_infer import Policy, Sampling, export
+from prism_infer import Policy, export
 from servers import free_port, running
 
 pytestmark = pytest.mark.skipif("ENGINE_TOOLS" not in os.environ, reason="needs what `nox -s engines` installs")
 
 TOOLS, POLICY = (Path(os.environ.get(name, "")) for name in ("ENGINE_TOOLS", "ENGINE_POLICY"))
 QUESTION, TOKENS = "What is a violin?", 48
+CHAT = [{"role": "user", "content": QUESTION}]
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"  # as SmolLM2's template writes
 ENDS = {"brief": {"brief": 1, "thorough": 0}, "thorough": {"brief": 0, "thorough": 1}}
 UNDER_TRANSFORMERS_4 = """
 import importlib.util, json, sys, peft, torch, transformers
@@ -60,7 +62,7 @@ def ollama(exports):
         return subprocess.run([program, *words], cwd=exports, env=environment, check=True, capture_output=True).stdout
 
     def create(name, folder):
-        (exports / "Modelfile").write_text(f"FROM {folder}\n")
+        (exports / "Modelfile").write_text(f"FROM {folder}\nSYSTEM {SYSTEM}\n")
         call("create", name)
         return re.search(r"^FROM (.*)", call("show", name, "--modelfile").decode(), re.MULTILINE)[1]
 
@@ -86,14 +88,10 @@ def test_transformers_4_gives_the_policys_logprobs(policy, exports, end):
 
 def test_ollama_answers_as_each_export_was_weighted(policy, exports, ollama):
     (url, create), replies = ollama, {}
-    # Ollama picks a template of its own, which lacks the system prompt that SmolLM2's writes.
-    rendered = policy.tokenizer.apply_chat_template([{"role": "user", "content": QUESTION}], tokenize=False)
-    system = re.search(r"system\n(.*?)<", rendered)[1]
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": QUESTION}]
     for end, weights in ENDS.items():
         create(end, exports / end)
         options = {"temperature": 0, "repeat_penalty": 1, "num_predict": TOKENS, "num_thread": 1}
-        replies[end] = post(f"{url}/api/chat", model=end, messages=messages, stream=False, options=options)
+        replies[end] = post(f"{url}/api/chat", model=end, messages=CHAT, stream=False, options=options)
         print(f"\n{end}: {(text := replies[end]['message']['content'])}")
         assert text.split()[:8] == policy.generate([QUESTION], weights, max_new_tokens=TOKENS)[0].text.split()[:8]
     assert replies["brief"]["done_reason"] == "stop"
@@ -110,13 +108,12 @@ def test_llama_server_steers_each_request_by_scales(policy, exports, ollama):
         for end, weights in ENDS.items():
             scales = [weights[name] - default for name, default in manifest["default_weights"].items()]
             lora = [{"id": index, "scale": scale} for index, scale in enumerate(scales)]
-            (request,) = policy.requests([QUESTION], Sampling(max_new_tokens=TOKENS), weights=weights)
-            options = {"n_predict": TOKENS, "temperature": 0, "n_probs": 1}
-            reply = post(f"{server.url}/completion", prompt=request.prompt_ids, lora=lora, **options)
-            logprobs = [token["logprob"] for token in reply["completion_probabilities"]][:8]
-            expected = policy.decode([request])[0].logprobs[:8]
-            gap = max(abs(a - b) for a, b in zip(logprobs, expected, strict=True))
-            print(f"\n{end}, largest gap {gap:.3f}: {reply['content']}")
+            options = {"max_tokens": TOKENS, "temperature": 0, "logprobs": True}
+            reply = post(f"{server.url}/v1/chat/completions", messages=CHAT, lora=lora, **options)["choices"][0]
+            logprobs = [token["logprob"] for token in reply["logprobs"]["content"]]
+            expected = policy.generate([QUESTION], weights, max_new_tokens=8)[0].logprobs
+            gap = max(abs(a - b) for a, b in zip(logprobs[:8], expected, strict=True))
+            print(f"\n{end}, largest gap {gap:.3f}: {reply['message']['content']}")
             assert gap < 0.05  # its weights and its cache are float16
-            lengths[end] = reply["tokens_predicted"]
+            lengths[end] = len(logprobs)
     assert lengths["thorough"] > 1.5 * lengths["brief"]

@@ -114,3 +114,14 @@ def test_a_format_2_run_with_a_format_3_policy_opens_and_resumes(tmp_path):
     resumed, straight = (train(tmp_path / "base", folder, **settings) for folder in (run, tmp_path / "straight"))
     assert [row["grad_norm"] for row in resumed] == pytest.approx([row["grad_norm"] for row in straight], abs=1e-5)
     assert Policy.from_pretrained(run).config.presets["mine"].confirmed_at_step == 2
+
+
+def test_a_format_4_blend_opens_and_resumes(tmp_path):
+    run = thaw(4, tmp_path)
+    replies = [reply(run, "mine"), reply(run, {"low": 0, "even": 1})]
+    assert replies == (tmp_path / "expected.txt").read_text().splitlines() and len(set(replies)) == 2
+    rewards = {"low": low, "length": {"use": "tool_length", "max_words": 9}, "even": even}
+    settings = {"rewards": rewards, "lora_rank": 2, "method": "blend", "always_on": ["length"], "blend_rank": 1}
+    settings |= {"blend_learning_rate": 0.1, "allow_changed_rewards": sys.version_info[:2] != (3, 11)}
+    resumed, straight = (train(tmp_path / "base", folder, **settings) for folder in (run, tmp_path / "straight"))
+    assert [row["grad_norm"] for row in resumed] == pytest.approx([row["grad_norm"] for row in straight], abs=1e-5)
