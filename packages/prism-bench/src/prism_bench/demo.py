@@ -32,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         "max_steps": 40,
         "prompts_per_step": 4,
         "num_generations": 4,
-        "default_weight_share": 0.25,
+        "default_weight_share": 0.0,  # so that a short run reaches both ends
         "learning_rate": 2e-4,
         "gradient_accumulation_steps": 1,
     },
