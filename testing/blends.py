@@ -68,8 +68,8 @@ def blend_update_errors(kind="qwen2", **settings):
     learner = Learner(policy, Reinforce(config, policy.config.branches), config, cluster)
 
     def state():
-        with learner.policy() as now:
-            return flat(now.model, now.reward_adapters.layers), copy.deepcopy(now.reward_adapters.layers)
+        now = learner.policy()
+        return flat(now.model, now.reward_adapters.layers), copy.deepcopy(now.reward_adapters.layers)
 
     def flat(model, layers):
         parts = (model.parameters(), (factor for pair in layers.values() for factor in pair))

@@ -61,7 +61,7 @@ FAMILIES = {
     },
     "sliding window": {
         "mistral": SIZES | {"sliding_window": 14},
-        "gemma2": WINDOW | {"final_logit_softcapping": 2.0},
+        "gemma2": WINDOW | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.5},
         "gemma3_text": WINDOW,
         "gemma3n_text": PER_LAYER | {"laurel_rank": 4, "activation_sparsity_pattern": [0.0, 0.0]},
         "gemma4_text": PER_LAYER | {"global_head_dim": 8},

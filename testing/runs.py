@@ -84,8 +84,8 @@ def make_learner(kind="qwen2", reference=None, **settings):
 
 
 def state(learner):
-    with learner.policy() as policy:
-        return torch.cat([p.flatten() for p in policy.model.parameters()]), policy.offsets.clone()
+    policy = learner.policy()
+    return torch.cat([p.flatten() for p in policy.model.parameters()]), policy.offsets.clone()
 
 
 def reference_state(kind, config, steps):

@@ -38,8 +38,15 @@ ARCHITECTURES = {
     "mistral": {**SIZES, "sliding_window": None},
     "phi": SIZES,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512},
-    "gemma2": {**SIZES, "head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0},
+    "gemma2": {
+        **SIZES,
+        "head_dim": 8,
+        "sliding_window": 6,
+        "final_logit_softcapping": 2.0,
+        "attn_logit_softcapping": 0.5,
+    },
     "granite": {**SIZES, "logits_scaling": 4.0},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},  # which gets plain rows
 }
 
 

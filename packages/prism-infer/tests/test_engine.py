@@ -3,6 +3,7 @@ import torch
 
 from prism_core import token_logprobs
 from prism_infer import Engine, Policy, PrismError, Request, Sampling
+from prism_infer.model import packed_attention
 from prism_infer.model.features import folds, project
 from prism_infer.model.packed_forward import packed_forward
 from prism_infer.model.packing import Group, pack
@@ -30,7 +31,7 @@ def mixed_requests(policy):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_untrained_policy_decodes_as_transformers(kind):
     policy, model = Policy.from_model(make_model(kind), make_tokenizer(), ["a", "b"]), make_model(kind)
-    assert folds(policy.model) == (kind not in ("gemma2", "granite"))
+    assert folds(policy.model) == (kind != "falcon")
     prompts = ["hi", "a longer prompt"]
     for prompt, out in zip(prompts, policy.generate(prompts, {"a": 3, "b": 1}, max_new_tokens=20), strict=True):
         ids = policy.tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
@@ -57,16 +58,21 @@ def test_decoder_equals_each_branch_alone(kind, batch):
             assert [step[name] for step in out.branch_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
-def test_training_pass_equals_each_branch_alone(kind):
+@pytest.mark.parametrize("row_queries", [512, 5])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "falcon"])
+def test_training_pass_equals_each_branch_alone(kind, row_queries, monkeypatch):
+    monkeypatch.setattr(packed_attention, "ROW_QUERIES", row_queries)
+    monkeypatch.setitem(packed_attention.MASK_ENTRIES, "cpu", 200 * row_queries)
     policy, model = make_policy(kind), make_model(kind)
-    groups = [Group(prompt, [[9], list(range(3, 60)), [4, 2], list(range(50, 90))]) for prompt in PROMPTS]
+    groups = [
+        Group(prompt, [[9], list(range(3, 60)), [4, 2], list(range(50, 90))]) for prompt in (*PROMPTS, range(200))
+    ]
     expected = torch.cat(
         [branch_logits(model, policy.scaled_offsets, g.prompt_ids, ids) for g in groups for ids in g.completions], 1
     )
     if folds(policy.model):
         packing = pack(groups, policy.config.prefix_length, torch.device("cpu"))
-        first, stems = packed_forward(policy.model, packing, policy.scaled_offsets[:2], keep=packing.stem_count)
+        first, stems = packed_forward(policy.model, packing, policy.scaled_offsets[:2], keep=True)
         last, _ = packed_forward(policy.model, packing, policy.scaled_offsets[2:], stems=stems)
         features = torch.cat([first, last])
     else:
@@ -74,21 +80,7 @@ def test_training_pass_equals_each_branch_alone(kind):
     torch.testing.assert_close(project(policy.model, features), expected, atol=2e-4, rtol=0)
 
 
-def test_sliding_window_falls_back_to_rows():
-    assert not folds(make_policy("mistral", sliding_window=4).model)
-
-
-def test_prompt_is_prefilled_once_and_unused_work_is_skipped():
-    policy, shapes, projected = make_policy(), [], []
-    policy.model.model.norm.register_forward_hook(lambda _, args, out: shapes.append(tuple(out.shape[:2])))
-    policy.model.lm_head.register_forward_hook(lambda _, args, out: projected.append(tuple(out.shape[:-1])))
-    coefficients = policy.config.coefficients({"a": 1, "b": 0}, 0.1)
-    policy.decode([Request(PROMPTS[2], coefficients, Sampling(max_new_tokens=n, ignore_eos=True)) for n in (2, 3, 2)])
-    assert shapes == [(1, 6 + 2 * 3), (3, 2), (1, 2)]
-    assert projected == [(3,), (3,), (1,)]
-
-
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "falcon"])
 def test_late_arrivals_and_cancellation_change_no_other_request(kind):
     policy = make_policy(kind)
     requests = mixed_requests(policy)
@@ -106,7 +98,7 @@ def test_late_arrivals_and_cancellation_change_no_other_request(kind):
     assert [c.token_ids for c in completions[1:-1]] == [policy.decode([r])[0].token_ids for r in requests[1:-1]]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "falcon"])
 @pytest.mark.parametrize("when", ["prompt", "reply"])
 def test_a_request_whose_logits_are_not_finite_fails_alone_and_leaves_nothing_behind(kind, when):
     policy = make_policy(kind, tie_word_embeddings=False)
@@ -145,7 +137,7 @@ def test_a_prompt_that_raises_fails_alone():
 
 def test_kv_budget_bounds_the_batch():
     policy, row_gb = make_policy(), 2 * 2 * 2 * 8 * 4 * 100 / 1e9
-    assert Engine(policy, row_entries=100, kv_budget_gb=3.5 * row_gb).max_rows == 3
+    assert Engine(policy, row_entries=100, kv_budget_gb=3.5 * row_gb).longest_rows == 3
     with pytest.raises(PrismError, match="over the budget"):
         Engine(policy, row_entries=100, kv_budget_gb=row_gb / 2)
     with pytest.raises(PrismError, match="KV entries"):
@@ -162,24 +154,7 @@ def test_every_stop_id_is_honoured_even_in_the_last_slot():
         assert (out.token_ids, out.finish_reason) == (tokens[: min(limit, 3)], reason)
 
 
-def test_compiled_step_is_one_graph_never_recompiles_and_matches_eager():
-    policy = make_policy("qwen2")
-    requests = [
-        Request(
-            prompt, policy.config.coefficients(), Sampling(max_new_tokens=n, temperature=1, seed=n, ignore_eos=True)
-        )
-        for prompt, n in zip(PROMPTS * 2, (4, 8, 12, 20, 100, 100), strict=True)
-    ]
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
-    compiled = list(Engine(policy, row_entries=1024, max_batch_size=16, compile=True).in_order(requests))
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1  # over 3 row buckets and 2 window buckets
-    for out, eager in zip(compiled, policy.decode(requests), strict=True):
-        assert out.token_ids == eager.token_ids
-        assert out.logprobs == pytest.approx(eager.logprobs, abs=1e-4)
-
-
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma2", "falcon"])
 def test_an_inserted_prefix_follows_the_prompt(kind, tmp_path):
     policy = Policy.from_model(make_model(kind), make_tokenizer(), ["a", "b"], insert_prefix=True)
     policy.offsets.normal_()

@@ -1,5 +1,7 @@
 import torch
 
+from prism_infer.model.attention import Scoring
+from prism_infer.model.packed_attention import Attention
 from prism_infer.model.packing import Group, pack
 
 
@@ -11,7 +13,9 @@ def test_the_worked_example():
     assert packing.positions.tolist() == [0, 1, 2, 3, 4, 5, 6, 5]
     assert packing.slots.tolist() == [2, 2, 2, 0, 1, 2, 2, 2]
     assert packing.readout.tolist() == [1, 2, 3, 1, 4]
-    seen = [packing.ids[packing.key_rows[0][visible]].tolist() for visible in packing.visible[0, 0]]
+    attention = Attention(packing, Scoring(1.0), of_stems=False)
+    (block,) = attention._blocks
+    seen = [packing.ids[block.keys[0][visible]].tolist() for visible in attention.visible(block)[0, 0]]
     assert seen == [[a, b, c, d], [a, b, c, d, e], [a, b, c, d, e, f], [a, b, c, d, e, f, g], [a, b, c, d, e, i]]
 
 

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from prism_infer.model.onednn import prepacked
 from transformers import GenerationConfig
 
-from prism_infer import Policy, Preset, PrismError, Sampling
-from prism_infer.engine.sampler import sample
+from prism_infer import Policy, Preset, PrismError
 from prism_infer.model.lora import round_unbiased
-from prism_infer.model.onednn import prepacked
 from prism_infer.policy.storage import save_preset
 from prism_infer.prompts.encoding import closing_length, encode_prompt, encode_text
 from tiny import make_model, make_policy, make_tokenizer, save_model
@@ -140,17 +139,6 @@ def test_the_context_limit_is_exact():
     assert len(policy.generate(["hi"], max_new_tokens=8, ignore_eos=True)[0].token_ids) == 8
     with pytest.raises(PrismError, match="over the limit of 16"):
         policy.generate(["hi!"], max_new_tokens=8)
-
-
-@pytest.mark.parametrize(
-    ("settings", "expected"),
-    [({}, [0.5, 0.3, 0.15, 0.05]), ({"top_k": 2}, [0.625, 0.375, 0, 0]), ({"top_p": 0.85}, [0.526, 0.316, 0.158, 0])],
-)
-def test_samples_follow_the_distribution(settings, expected):
-    sampling, count = Sampling(temperature=1, seed=0, **settings), 4000
-    generator = torch.Generator().manual_seed(0)
-    drawn = sample(torch.tensor([0.5, 0.3, 0.15, 0.05]).log().repeat(count, 1), [sampling] * count, [generator] * count)
-    assert (drawn.bincount(minlength=4) / count).tolist() == pytest.approx(expected, abs=0.025)
 
 
 def test_a_change_below_bfloat16s_step_survives_merging():

@@ -26,7 +26,7 @@ def set_up(kind, **settings):
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-@pytest.mark.parametrize(("kind", "lora_rank"), [("qwen2", 0), ("qwen2", 4), ("gpt2", 0), ("granite", 4)])
+@pytest.mark.parametrize(("kind", "lora_rank"), [("qwen2", 0), ("qwen2", 4), ("gpt2", 0), ("falcon", 4)])
 def test_an_update_equals_the_formula_row_by_row(kind, lora_rank, checkpointing):
     settings = {"gradient_accumulation_steps": 3, "gradient_checkpointing": checkpointing, "learning_rate": 0.03}
     assert max(blend_update_errors(kind, lora_rank=lora_rank, **settings)) < 1e-4

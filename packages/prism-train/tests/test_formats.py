@@ -6,14 +6,29 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from prism_infer import Policy, PrismError
+from prism_infer.engine import sampler
 from prism_infer.policy.storage import save_strength
 from prism_train import evaluate, load_table
 from prism_train.run.folder import RunFolder
 from prism_train.run.saved import SavedRun
 from runs import DATA, even, low, train
 from tiny import TOOLS
+
+
+@pytest.fixture(autouse=True)
+def the_frozen_runs_noise(monkeypatch):
+    """They drew from a torch generator per row. With that noise a new run repeats their steps, and can be compared."""
+
+    def sample(probabilities, rows):
+        for row in rows:
+            vars(row).setdefault("generator", torch.Generator().manual_seed(row.seed))
+        uniform = [torch.empty(probabilities.shape[1]).uniform_(1e-20, 1, generator=row.generator) for row in rows]
+        return (probabilities / -torch.stack(uniform).log()).argmax(1)
+
+    monkeypatch.setattr(sampler, "_sample", sample)
 
 
 def thaw(version, folder):

@@ -6,6 +6,7 @@ import torch
 
 from prism_core import token_logprobs
 from prism_infer import Policy, PrismError
+from prism_infer.model import packed_attention
 from prism_infer.model.packing import Group
 from prism_train.learner import head
 from prism_train.learner.frozen import Frozen
@@ -31,10 +32,14 @@ RULES = ["branch", "frontier"]
         ("llama", {"num_iterations": 2, "epsilon_high": 0.05}),
         ("gpt2", {"lora_rank": 4, "gradient_checkpointing": True}),
         ("gemma2", {"gradient_checkpointing": True}),
+        ("granite", {}),
+        ("falcon", {"gradient_checkpointing": True}),
     ],
 )
 def test_update_equals_the_plain_reference(kind, settings, update, monkeypatch):
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 259 * 7)
+    monkeypatch.setattr(packed_attention, "ROW_QUERIES", 5)
+    monkeypatch.setitem(packed_attention.MASK_ENTRIES, "cpu", 200)  # so that attention is recomputed, block by block
     assert max(update_errors(kind, 2, update=update, **settings)[1]) < 3e-5
 
 
@@ -145,14 +150,16 @@ def test_kl_to_the_base_pulls_towards_it(update):
 
 def test_distillation_gradient_equals_autograd():
     teacher = Frozen(start_policy("phi"), lambda _: (0.5, 0.6, -0.1), 0.7)
-    (batch,) = micro_batches(fixed_rollouts("branch"), 1, start_policy("phi").config, torch.device("cpu"))
+    (batch,) = micro_batches(
+        Rollouts.unweighted(fixed_rollouts("branch").groups), [16], start_policy("phi").config, torch.device("cpu")
+    )
     policy = start_policy("phi")
     student = policy.model.requires_grad_(True)
     features = torch.randn(1, len(batch.tokens), 32, requires_grad=True)
     inputs = [features, student.lm_head.weight, student.lm_head.bias]
     ours = Imitate(teacher)(Forward(batch, features, head.Head(policy, 0.7, torch.float32), False))["loss"]
     logprobs = (student.lm_head(features[0]) / 0.7).log_softmax(-1)
-    plain = (logprobs.exp() * (logprobs - teacher.head.logprobs(teacher.features(batch)))).sum()
+    plain = (logprobs.exp() * (logprobs - teacher.head.logprobs(teacher.mix(batch)))).sum()
     torch.testing.assert_close(
         [ours, *torch.autograd.grad(ours, inputs)], [plain, *torch.autograd.grad(plain, inputs)], atol=1e-4, rtol=1e-4
     )

@@ -34,7 +34,6 @@ def _policy_parser(command: str, about: str | None) -> Parser:
     parser.add_argument("--device", help="By default the GPU, if there is one.")
     parser.add_argument("--max_batch_size", type=int, default=DEFAULT_BATCH_SIZE, help="Completions decoded at once.")
     parser.add_argument("--kv_budget_gb", type=float, help="By default half of a GPU's free memory, or 4 on a CPU.")
-    parser.add_argument("--compile", action="store_true", help="Use torch.compile, and CUDA graphs on a GPU.")
     return parser
 
 
@@ -46,7 +45,7 @@ def _load(flags: dict[str, Any]) -> "Policy":
 
 
 def _engine_options(flags: dict[str, Any]) -> dict[str, Any]:
-    return given(flags, "max_batch_size", "kv_budget_gb", "compile")
+    return given(flags, "max_batch_size", "kv_budget_gb")
 
 
 def _generate(arguments: Sequence[str]) -> None:

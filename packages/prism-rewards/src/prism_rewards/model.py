@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -13,6 +14,14 @@ logger = logging.getLogger("prism")
 # align-anything's layout, which the paper's reward models have: a decoder, and one linear head on its last token.
 _SCORE_MODELS = ("RewardModel", "ForScore", "ForCausalLM")
 _SCORE_HEAD = {r"^score_head\.": "score."}
+
+
+def default_device() -> str:
+    """This rank's GPU, also before a trainer has made it the current one."""
+    import torch
+
+    count = torch.cuda.device_count()
+    return f"cuda:{int(os.environ.get('LOCAL_RANK', '0')) % count}" if count else "cpu"
 
 
 class RewardModel:
@@ -52,7 +61,7 @@ class RewardModel:
             if value not in valid:
                 raise RewardError(f"{name} must be one of {valid}, got {value!r}")
         try:
-            import torch
+            import torch  # noqa: F401
             from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
         except ImportError as error:
             raise RewardError("reward models need torch and transformers: install the extra [models]") from error
@@ -89,7 +98,7 @@ class RewardModel:
             raise RewardError(f"label must be one of {model_id!r}'s outputs {labels}, got {label!r}")
 
         self.__name__ = str(model_id).rstrip("/").rpartition("/")[2]
-        self.model = model.to(device or ("cuda" if torch.cuda.is_available() else "cpu")).eval()
+        self.model = model.to(device or default_device()).eval()
         self.label = label if isinstance(label, int) else labels.index(label)
         self.activation, self.sign = activation, sign
         self.bounds = check_bounds(bounds or (sorted((0, sign)) if activation else "sigmoid"))

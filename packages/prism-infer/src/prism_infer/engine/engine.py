@@ -1,5 +1,6 @@
 """Continuous batching over requests that each bring their own weights and sampling."""
 
+import math
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -7,14 +8,15 @@ from itertools import islice
 
 import torch
 
-from prism_infer.engine.cache import rows_in_budget
+from prism_infer.engine.budget import rows_in_budget
 from prism_infer.engine.checks import check_request
-from prism_infer.engine.folded_runner import FoldedRunner
+from prism_infer.engine.paged_runner import PagedRunner
 from prism_infer.engine.request import DEFAULT_BATCH_SIZE, Completion, Request
 from prism_infer.engine.rows_runner import RowsRunner
 from prism_infer.engine.runner import Runner
 from prism_infer.engine.sampler import draw_tokens
 from prism_infer.engine.scheduler import Scheduler
+from prism_infer.engine.shortcuts import shortcuts_for
 from prism_infer.engine.work import Row
 from prism_infer.errors import NotFinite, PrismError
 from prism_infer.model.features import folds
@@ -26,9 +28,8 @@ class Engine:
 
     Args:
         row_entries: the most KV entries that one request may need (`Request.cache_entries`).
-        max_batch_size: requests decoded at once; fewer if the budget holds fewer rows. The rest wait.
+        max_batch_size: requests decoded at once; fewer while the budget has no room for more. The rest wait.
         kv_budget_gb: by default half of a GPU's free memory, or 4 on a CPU.
-        compile: run the step under torch.compile with bucketed shapes, and as CUDA graphs on a GPU.
     """
 
     def __init__(
@@ -38,25 +39,38 @@ class Engine:
         row_entries: int,
         max_batch_size: int = DEFAULT_BATCH_SIZE,
         kv_budget_gb: float | None = None,
-        compile: bool = False,
     ) -> None:
         if max_batch_size < 1:
             raise PrismError(f"max_batch_size must be 1 or more, got {max_batch_size}")
-        if compile and not folds(policy.model):
-            raise PrismError(f"a {policy.model.config.model_type} model decodes in plain rows; leave compile off")
         self.policy, self.row_entries = policy, row_entries
-        self.max_rows = int(min(max_batch_size, rows_in_budget(policy, row_entries, kv_budget_gb)))
-        self._runner: Runner = (
-            FoldedRunner(policy, rows=self.max_rows, entries=row_entries, compile=compile)
-            if folds(policy.model)
-            else RowsRunner(policy)
-        )
+        fitting = rows_in_budget(policy, row_entries, kv_budget_gb)
+        self.longest_rows = int(min(max_batch_size, fitting))  # how many of the largest size fit at once
+        if folds(policy.model):
+            self.max_rows, shortcuts = max_batch_size, shortcuts_for(policy)
+            self._runner: Runner = PagedRunner(
+                policy, shortcuts, rows=max_batch_size, row_entries=row_entries, fitting=fitting
+            )
+        else:
+            self.max_rows, self._runner = self.longest_rows, RowsRunner(policy)
         self._scheduler = Scheduler(self._runner.cache, self.max_rows)
 
     def reset(self) -> None:
-        """Drop every request and start from an empty cache."""
+        """Drop every request and start from an empty cache, in the same memory."""
+        self._runner.clear()
         self._scheduler = Scheduler(self._runner.cache, self.max_rows)
-        self._runner.cache.clear()
+
+    @torch.no_grad()
+    def refresh(self, policy: PolicyWeights) -> None:
+        """Reset, and go on with a later state of the same policy, whose model's tensors were changed in place."""
+        assert policy.model is self.policy.model
+        self.policy = policy
+        self._runner.refresh(policy)
+        self.reset()
+
+    @torch.no_grad()
+    def warm_up(self) -> None:
+        """Capture every CUDA graph now, and not when a batch first has its size."""
+        self._runner.warm_up()
 
     @property
     def running(self) -> int:
@@ -72,9 +86,10 @@ class Engine:
         if (entries := request.cache_entries(self.policy.config)) > self.row_entries:
             raise PrismError(f"the request needs {entries} KV entries, over this engine's {self.row_entries}")
 
-    def add(self, request: Request) -> Completion:
+    def add(self, request: Request, *, streams: bool = True) -> Completion:
+        """Unless it `streams`, the completion has no text until it ends."""
         self.check(request)
-        row = Row(request, self.policy)
+        row = Row(request, self.policy, streams=streams)
         self._scheduler.waiting.append(row)
         return row.completion
 
@@ -83,7 +98,7 @@ class Engine:
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
-        """Give each running request one token, admit what fits, and return the completions that grew or ended.
+        """Give each running request one token, read a bounded part of new prompts, and return what grew or ended.
 
         A request that fails ends with the reason "error", and the others go on.
         """
@@ -91,9 +106,9 @@ class Engine:
         for work in self._scheduler.schedule():
             try:
                 logits = self._runner.logits(work)
-                if work.is_prefill and logits.mixture.isnan().any():  # prompts in one pass can spoil each other
-                    raise NotFinite
-                draws = draw_tokens(logits, work)
+                draws = draw_tokens(logits, work.rows) if logits else []
+                if work.is_prefill and any(math.isnan(draw.logprob) for draw in draws):
+                    raise NotFinite  # prompts that open alike can spoil each other
             except Exception as error:
                 traceback.clear_frames(error.__traceback__)  # or they would hold the pass's memory
                 changed += self._scheduler.fail(work, error)
@@ -108,7 +123,8 @@ class Engine:
         """
         unread, pending = iter(requests), deque[Completion]()
         while True:
-            pending.extend(map(self.add, islice(unread, self.max_rows - len(self._scheduler.waiting))))
+            room = max(0, self.max_rows - len(self._scheduler.waiting))
+            pending.extend(self.add(request, streams=False) for request in islice(unread, room))
             if not pending:
                 return
             self.step()

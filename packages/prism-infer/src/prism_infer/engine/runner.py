@@ -2,66 +2,72 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
-from prism_infer.engine.cache import Cache
+from prism_infer.engine.scheduler import Cache
 from prism_infer.engine.work import Logits, Row, Work
-from prism_infer.model.blend import with_adapters
-from prism_infer.model.features import project
 from prism_infer.model.mixture import compose_branches
 from prism_infer.policy.weights import PolicyWeights
 
 
 class Runner(ABC):
-    """A subclass has the forward passes of one cache layout."""
+    """A subclass has the forward passes of one kind of cache."""
 
     cache: Cache
 
-    def __init__(self, policy: PolicyWeights, model: PreTrainedModel) -> None:
-        self._config, self._offsets, self._model = (
-            policy.config,
-            policy.scaled_offsets,
-            with_adapters(model, policy.reward_adapters),
-        )
-        self._tokens = policy.vocabulary.size
+    def __init__(self, policy: PolicyWeights) -> None:
+        self._config, self._tokens = policy.config, policy.vocabulary.size
 
     @abstractmethod
-    def prefill(self, rows: Sequence[Row]) -> Tensor:
-        """Add them to the cache. -> their lanes' features, [rows,most lanes,F]."""
+    def features(self, work: Work) -> Tensor:
+        """Of each lane of `work.rows`, row after row, in a form that can be mixed. -> [lanes,F]."""
 
     @abstractmethod
-    def decode(self, rows: Sequence[Row]) -> Tensor:
-        """Feed each row of the cache its latest token. -> [rows,most lanes,F]."""
+    def refresh(self, policy: PolicyWeights) -> None:
+        """Take up new offsets and adapters, and what has changed in the model's own tensors."""
 
-    def logits(self, work: Work) -> Logits:
-        by_lane = self.prefill(work.rows) if work.is_prefill else self.decode(work.rows)
-        features = self._by_branch(by_lane, work.rows)
-        coefficients = torch.tensor([row.factors for row in work.rows], device=features.device).T
-        mixture = compose_branches(features, coefficients, has_negative=self._config.has_negative)
+    @abstractmethod
+    def clear(self) -> None:
+        """Start from an empty `cache`."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Do now what a later pass would have to wait for."""
+
+    def project(self, features: Tensor) -> Tensor:
+        """Float32 logits."""
+        return features.float()
+
+    def logits(self, work: Work) -> Logits | None:
+        """None if the pass only read part of a prompt."""
+        features, rows = self.features(work), work.rows
+        if not rows:
+            return None
+        starts = list(accumulate((len(row.lanes) for row in rows), initial=0))
         explained = {
-            index: self._own_logits(features[:, index], row)
-            for index, row in enumerate(work.rows)
+            index: self._own_logits(features[starts[index] : starts[index + 1]], row)
+            for index, row in enumerate(rows)
             if row.sampling.explain
         }
-        return Logits(self._project(mixture), explained)
+        mixture = self._mixture(features, rows, starts) if len(self._config.branches) > 1 else features
+        return Logits(self.project(mixture)[:, : self._tokens], explained)  # rows that pad a head are no tokens
 
-    def _project(self, features: Tensor) -> Tensor:
-        """Without the rows that pad a model's head, which are no tokens."""
-        return project(self._model, features)[:, : self._tokens]
-
-    def _by_branch(self, features: Tensor, rows: Sequence[Row]) -> Tensor:
-        """[rows,lanes,F] -> [K,rows,F]. A skipped branch gets the first lane's features, which its 0 cancels."""
-        if all(len(row.lanes) == len(self._offsets) for row in rows):
-            return features.transpose(0, 1)
-        places = [
-            [row.lanes.index(branch) if branch in row.lanes else 0 for row in rows]
-            for branch in range(len(self._offsets))
-        ]
-        return features[torch.arange(len(rows), device=features.device), torch.tensor(places, device=features.device)]
+    def _mixture(self, features: Tensor, rows: Sequence[Row], starts: Sequence[int]) -> Tensor:
+        """A skipped branch gets the first lane's features, which its 0 cancels."""
+        count, device = len(self._config.branches), features.device
+        if len(features) < count * len(rows):
+            places = [
+                start + (row.lanes.index(branch) if branch in row.lanes else 0)
+                for row, start in zip(rows, starts, strict=False)
+                for branch in range(count)
+            ]
+            features = features[torch.tensor(places).to(device, non_blocking=True)]
+        factors = torch.tensor([row.factors for row in rows]).to(device, non_blocking=True)
+        by_branch = features.unflatten(0, (len(rows), count)).transpose(0, 1)
+        return compose_branches(by_branch, factors.T, has_negative=self._config.has_negative)
 
     def _own_logits(self, features: Tensor, row: Row) -> dict[str, Tensor]:
         names = [self._config.branches[branch].name for branch in row.lanes]
-        return dict(zip(names, self._project(features[row.lanes]), strict=True))
+        return dict(zip(names, self.project(features)[:, : self._tokens], strict=True))

@@ -2,17 +2,27 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
-from prism_infer.engine.cache import Cache
 from prism_infer.engine.request import Completion
-from prism_infer.engine.work import Draw, Row, Work
-from prism_infer.model.blend import Scales
+from prism_infer.engine.work import Draw, Feed, Row, Work
 
-PREFILL_TOKENS = 2048  # per pass, unless one prompt is longer; bounds activations
+
+class Cache(Protocol):
+    """Where the rows' keys and values are."""
+
+    def next_feed(self, row: Row, feeds: Sequence[Feed]) -> Feed | None:
+        """Make room for a new row, and say what a pass that has `feeds` should read of it. None if it must wait."""
+
+    def release(self, row: Row) -> None:
+        """Give up any room that it has."""
+
+    def forget(self) -> None:
+        """Let no later row reuse what has been computed."""
 
 
 class Scheduler:
-    """First come, first served. `running[i]` owns row i of the cache."""
+    """First come, first served. A long prompt stays at the head of `waiting` until all of it has been read."""
 
     def __init__(self, cache: Cache, max_rows: int) -> None:
         self._cache, self._max_rows = cache, max_rows
@@ -20,60 +30,56 @@ class Scheduler:
         self.running: list[Row] = []
 
     def schedule(self) -> Iterator[Work]:
-        """A step's passes. Answer each with `advance` or `fail` before taking the next."""
+        """A step's passes, at most one of each kind. Answer each with `advance` or `fail` before taking the next."""
         if self.running:
-            yield Work(list(self.running), is_prefill=False)
-        while admitted := self._next_prefill():
-            self.running += admitted
-            yield Work(admitted, is_prefill=True)
+            yield Work([Feed(row, row.length - 1, row.length) for row in self.running], is_prefill=False)
+        if feeds := self._next_prefill():
+            yield Work(feeds, is_prefill=True)
 
     def fail(self, work: Work, error: Exception) -> list[Completion]:
         """Free the rows, and return the completions that ended. New rows first get another try, one at a time."""
-        staying = len(self.running) - len(work.rows)
-        self._cache.wipe(range(staying, len(self.running)))
-        self._cache.keep(range(staying))
-        del self.running[staying:]
-        if work.is_prefill and len(work.rows) > 1:
-            for row in reversed(work.rows):
+        rows = [feed.row for feed in work.feeds]
+        self._cache.forget()
+        self._remove(rows)
+        if work.is_prefill and len(rows) > 1:
+            for row in reversed(rows):
                 row.alone = True
                 self.waiting.appendleft(row)
             return []
-        for row in work.rows:
+        for row in rows:
             row.fail(error)
-        return [row.completion for row in work.rows]
+        return [row.completion for row in rows]
 
     def advance(self, work: Work, draws: Sequence[Draw]) -> list[Completion]:
         """Give each row its token, free the rows that end, and return the completions that grew."""
         for row, draw in zip(work.rows, draws, strict=True):
             row.append(draw)
-        if failed := [index for index, row in enumerate(self.running) if row.completion.error]:
-            self._cache.wipe(failed)
-        self._drop_finished()
+        if work.is_prefill:
+            self.running += work.rows
+        if ended := [row for row in work.rows if row.completion.finish_reason]:
+            self._remove(ended)
         return [row.completion for row in work.rows]
 
     def cancel(self, completion: Completion) -> None:
         if completion.finish_reason is None:
             completion.finish_reason = "cancelled"
-            self.waiting = deque(row for row in self.waiting if row.completion is not completion)
-            self._drop_finished()
+            self._remove([row for row in (*self.running, *self.waiting) if row.completion is completion])
 
-    def _next_prefill(self) -> list[Row]:
-        admitted: list[Row] = []
-        prompts: set[tuple[tuple[int, ...], Scales]] = set()  # each is computed once
-        while self.waiting and len(self.running) + len(admitted) < self._max_rows:
-            prompts.add((self.waiting[0].prompt_ids, self.waiting[0].scales))
-            if len(prompts) > 1 and len(prompts) * max(len(ids) for ids, _ in prompts) > PREFILL_TOKENS:
+    def _next_prefill(self) -> list[Feed]:
+        feeds: list[Feed] = []
+        while self.waiting and len(self.running) + len(feeds) < self._max_rows:
+            row = self.waiting[0]
+            if (feeds and (feeds[0].row.alone or row.alone)) or not (feed := self._cache.next_feed(row, feeds)):
                 break
-            if admitted and (admitted[0].alone or self.waiting[0].alone):
+            feeds.append(feed)
+            if feed.end < row.length:
                 break
-            admitted.append(self.waiting.popleft())
-        return admitted
+            self.waiting.popleft()
+        return feeds
 
-    def _drop_finished(self) -> None:
-        alive = [i for i, row in enumerate(self.running) if row.completion.finish_reason is None]
-        if len(alive) < len(self.running):
-            # The last rows fill the holes, so that the others' cache stays where it is.
-            staying, spare = set(alive), [i for i in alive if i >= len(alive)]
-            order = [i if i in staying else spare.pop() for i in range(len(alive))]
-            self._cache.keep(order)
-            self.running = [self.running[i] for i in order]
+    def _remove(self, rows: Sequence[Row]) -> None:
+        gone = set(rows)
+        for row in rows:
+            self._cache.release(row)
+        self.running = [row for row in self.running if row not in gone]
+        self.waiting = deque(row for row in self.waiting if row not in gone)

@@ -1,9 +1,11 @@
 """What passes between the engine's parts in a step: the scheduler's Work, the runner's Logits, the sampler's Draws."""
 
 import math
+import secrets
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from prism_infer.engine.request import Completion, Request
@@ -31,17 +33,15 @@ class Row:
         lanes: the branches that are computed, those whose factor is not 0.
     """
 
-    def __init__(self, request: Request, policy: PolicyWeights) -> None:
+    def __init__(self, request: Request, policy: PolicyWeights, *, streams: bool = True) -> None:
+        """Unless it `streams`, its text is only made when it ends."""
         self.sampling = sampling = request.sampling
         self.prompt_ids = (*request.prompt_ids, *policy.config.inserted_ids)
         self.factors, self.scales = policy.config.split(request.coefficients)
         self.lanes = [branch for branch, factor in enumerate(self.factors) if factor]
         self.completion = Completion()
-        self.generator = torch.Generator(policy.model.device)
-        if sampling.seed is None:
-            self.generator.seed()
-        else:
-            self.generator.manual_seed(sampling.seed % 2**63)
+        self.seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        self._streams, self._decoded = streams or bool(sampling.stop), 0
         self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else policy.config.stop_token_ids)}
         self._stream = TextStream(
             policy.vocabulary,
@@ -50,6 +50,11 @@ class Row:
             new_turn=request.new_turn,
         )
         self.alone = False  # whether it failed in a batch, and gets a pass of its own
+
+    @property
+    def length(self) -> int:
+        """Of its prompt and its completion so far."""
+        return len(self.prompt_ids) + len(self.completion.token_ids)
 
     def fail(self, error: Exception) -> None:
         self.completion.error, self.completion.finish_reason = error, "error"
@@ -64,22 +69,36 @@ class Row:
             completion.top_logprobs.append(draw.top_logprobs)
         if draw.branch_logprobs is not None:
             completion.branch_logprobs.append(draw.branch_logprobs)
-        ends = draw.token in self._stop_ids
-        if not ends:
-            self._stream.push(draw.token)
-        if ends or self._stream.stopped:
-            completion.finish_reason = "stop"
-        elif len(completion.token_ids) == self.sampling.max_new_tokens:
-            completion.finish_reason = "length"
+        ends, count = draw.token in self._stop_ids, len(completion.token_ids)
+        full = count == self.sampling.max_new_tokens
+        if not (self._streams or ends or full):
+            return None
+        for token in completion.token_ids[self._decoded : count - ends]:
+            self._stream.push(token)
+        self._decoded = count
+        completion.finish_reason = "stop" if ends or self._stream.stopped else "length" if full else None
         completion.text = self._stream.text(final=completion.finish_reason is not None)
+
+
+class Feed(NamedTuple):
+    """The positions of a row that one pass reads."""
+
+    row: Row
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
 class Work:
-    """One forward pass: the rows that are in the cache, in its order, or a batch of new ones."""
+    """One forward pass: the latest token of each running row, or some of the new rows' prompts."""
 
-    rows: list[Row]
+    feeds: list[Feed]
     is_prefill: bool
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """Those that are read to their end, and so get a token."""
+        return [feed.row for feed in self.feeds if feed.end == feed.row.length]
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,16 @@ class RewardAdapters:
         return {name: Factors(down[used], (up * gate)[:, used]) for name, (down, up) in self.layers.items()}
 
 
+def gate_of(scales: Tensor, rank: int, dtype: torch.dtype) -> Tensor:
+    """The factor of each of the adapters' hidden units. [tokens,N] -> [tokens,N·rank]."""
+    return (SCALE * scales).to(dtype)[:, :, None].expand(-1, -1, rank).flatten(1)
+
+
+def add_change(output: Tensor, inputs: Tensor, gate: Tensor, down: Tensor, up: Tensor) -> Tensor:
+    """A layer's output [tokens,out], with the rewards' adapters."""
+    return torch.addmm(output, F.linear(inputs, down) * gate, up.T)
+
+
 class _Change(nn.Module):
     """A module of its own, so that ZeRO-3 gathers its factors when it is called."""
 
@@ -93,8 +103,7 @@ class _Change(nn.Module):
         self.down, self.up = (nn.Parameter(factor.clone(), requires_grad=False) for factor in factors)
 
     def forward(self, inputs: Tensor, output: Tensor, gate: Tensor) -> Tensor:
-        hidden = F.linear(inputs.flatten(0, -2), self.down) * gate
-        return torch.addmm(output.flatten(0, -2), hidden, self.up.T).view_as(output)
+        return add_change(output.flatten(0, -2), inputs.flatten(0, -2), gate, self.down, self.up).view_as(output)
 
 
 class Blender(nn.Module):
@@ -121,7 +130,7 @@ class Blender(nn.Module):
 def set_scales(model: PreTrainedModel, scales: Tensor | None) -> None:
     """For the next pass, and its backward pass. `scales` is [tokens,N], row after row; None is the default weights."""
     if blender := vars(model).get("prism_blender"):
-        blender._gate = None if scales is None else (SCALE * scales).repeat_interleave(blender._rank, 1).to(model.dtype)
+        blender._gate = None if scales is None else gate_of(scales, blender._rank, model.dtype)
 
 
 def scales_tensor(scales: list[Scales], device: torch.device) -> Tensor | None:

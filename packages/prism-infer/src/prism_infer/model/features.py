@@ -1,17 +1,42 @@
 """What decoding and training read from a loaded model.
 
-A model's features are what its branches are mixed in: the last hidden state if it folds, and otherwise its logits.
+A model's features are its last hidden states, if we know how its head turns them into logits, and otherwise its logits.
 """
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from prism_infer.model.attention import IMPLEMENTATION, Layout
 
 
+class HeadForm(NamedTuple):
+    """logits = cap·tanh(scale·head(h) / cap). Without a cap they are affine in h, so branches can be mixed in h."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    @classmethod
+    def stated_by(cls, config: PreTrainedConfig) -> "HeadForm":
+        fields = config.get_text_config().to_dict()
+        factor = (fields.get("logit_scale") or 1) * (fields.get("lm_head_multiplier") or 1)
+        return cls(factor / (fields.get("logits_scaling") or 1), fields.get("final_logit_softcapping"))
+
+    def logits(self, projected: Tensor) -> Tensor:
+        """In float32, from the output of the head's linear layer."""
+        scaled = projected.float() if self.scale == 1 else projected.float() * self.scale
+        return self.cap * torch.tanh(scaled / self.cap) if self.cap else scaled
+
+
+def head_form(model: PreTrainedModel) -> HeadForm | None:
+    return vars(model).get("prism_head")
+
+
 def folds(model: PreTrainedModel) -> bool:
-    """Whether branches can share a row and one projection. Other models get a plain row per branch."""
-    return bool(model.config._attn_implementation == IMPLEMENTATION)
+    """Whether branches can share one pass and a prompt's keys. Other models get a plain row per branch."""
+    return bool(model.config.get_text_config()._attn_implementation == IMPLEMENTATION)
 
 
 def pads(model: PreTrainedModel) -> bool:
@@ -20,19 +45,23 @@ def pads(model: PreTrainedModel) -> bool:
 
 
 def hidden_states(model: PreTrainedModel, embeddings: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-    """Run a folding model's body, with attention left to `layout`. [rows,T,D] -> [rows,T,D]."""
-    return model.base_model(
-        inputs_embeds=embeddings,
-        position_ids=positions,
+    """Run a folding model's body on any tokens, with attention left to `layout`. [tokens,D] -> [tokens,D]."""
+    multimodal = model.config.get_text_config() is not model.config
+    return (model.get_decoder() if multimodal else model.base_model)(
+        inputs_embeds=embeddings[None],
+        position_ids=positions[None],
         attention_mask=embeddings.new_zeros(1, 1, 1, 1),  # any 4D mask stops transformers from building one
         use_cache=False,
         prism_layout=layout,
-    ).last_hidden_state
+    ).last_hidden_state[0]
 
 
 def project(model: PreTrainedModel, features: Tensor) -> Tensor:
-    """Float32 logits from features: a folding model's hidden states, or any other model's logits."""
-    return (model.get_output_embeddings()(features.to(model.dtype)) if folds(model) else features).float()
+    """Float32 logits from features."""
+    if (form := head_form(model)) is None:
+        return features.float()
+    head = model.get_output_embeddings()
+    return form.logits(head(features.to(head.weight.dtype)))
 
 
 def kv_shape(model: PreTrainedModel) -> tuple[int, int, int]:

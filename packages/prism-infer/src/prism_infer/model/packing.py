@@ -2,7 +2,7 @@
 
 A prompt is a stem and then its prefix, the last P tokens. A branch's tail is the prefix, with that branch's offsets
 added, followed by the group's completions. The model sees one unpadded sequence, `[stems | tails of branch 0 | ...]`;
-only attention gathers it into padded rows.
+only attention gathers it into rows.
 
 For the prompt `a b c d e` with P = 2 and the completions `f g h` and `i j`, ten tokens become eight. A completion's
 last token is only predicted and never fed.
@@ -20,18 +20,15 @@ last token is only predicted and never fed.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from prism_infer.model.blend import Scales, scales_tensor
 
-_PROMPT = -1  # the owner of tokens that all of a group's completions see
-_PADDING = -1
-_MIN_ROW_TOKENS = 64
+PROMPT = -1  # the owner of tokens that all of a group's completions see
 
 
 @dataclass(frozen=True)
@@ -41,42 +38,37 @@ class Group:
     scales: Scales = ()
 
 
-@dataclass(frozen=True)
+class Place(NamedTuple):
+    """Where a group is: its stem among the stem tokens, and the rest among the tail tokens."""
+
+    stem: range
+    prefix: range
+    completions: list[range]
+
+
+@dataclass(frozen=True, eq=False)
 class Packing:
     """Index tensors for some groups, the same for any number of branches. `pack` builds it.
 
     Args:
-        stems, prefixes: each group's, among the stem tokens and among the tail tokens.
-        ids, positions, slots: [stem tokens + tail tokens]. A token without an offset has slot P.
+        ids, positions, slots, owners: [stem tokens + tail tokens]. A token without an offset has slot P.
         scales: [stem tokens + tail tokens,N], each token's group's; None if the policy is no blend.
         readout: [completion tokens], the tail token that predicts each.
-        stem_rows: [groups,longest stem], the stems as rows for plain causal attention.
-        query_rows, key_rows: [rows,queries] of tail tokens, and [rows,keys] of all tokens.
-        visible: [rows,1,queries,keys].
-        stem_outputs, tail_outputs: where each token is in its flattened rows.
     """
 
-    stems: list[range]
-    prefixes: list[range]
+    places: list[Place]
+    stem_count: int
     ids: Tensor
     positions: Tensor
     slots: Tensor
+    owners: Tensor
     scales: Tensor | None
     readout: Tensor
-    stem_rows: Tensor
-    query_rows: Tensor
-    key_rows: Tensor
-    visible: Tensor
-    stem_outputs: Tensor
-    tail_outputs: Tensor
-
-    @property
-    def stem_count(self) -> int:
-        return len(self.stem_outputs)
+    host_positions: np.ndarray
 
     @property
     def tail_count(self) -> int:
-        return len(self.tail_outputs)
+        return len(self.ids) - self.stem_count
 
 
 class _Token(NamedTuple):
@@ -84,11 +76,7 @@ class _Token(NamedTuple):
     position: int
     slot: int
     owner: int
-
-
-class _AttentionRow(NamedTuple):
-    stem: range
-    queries: list[int]  # tail tokens: the prefix, then one or more completions
+    group: int
 
 
 @dataclass
@@ -98,90 +86,44 @@ class _Layout:
     prefix_length: int
     stem_tokens: list[_Token] = field(default_factory=list)
     tail_tokens: list[_Token] = field(default_factory=list)
-    stems: list[range] = field(default_factory=list)
-    prefixes: list[range] = field(default_factory=list)
-    rows: list[_AttentionRow] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
     readout: list[int] = field(default_factory=list)
 
     def add(self, group: Group) -> None:
-        stem, prefix = self._place_prompt(group.prompt_ids)
-        # Short completions share a row, so that a long stem's keys are not copied for each of them.
-        room = len(prefix) + max(_MIN_ROW_TOKENS, len(stem) // 2, *map(len, group.completions))
-        self.rows.append(_AttentionRow(stem, list(prefix)))
-        for owner, completion in enumerate(group.completions):
-            fed = self._place_completion(completion, len(group.prompt_ids), owner)
-            self.readout += [prefix[-1], *fed]
-            if len(self.rows[-1].queries) + len(fed) > room:
-                self.rows.append(_AttentionRow(stem, list(prefix)))
-            self.rows[-1].queries.extend(fed)
-
-    def _place_prompt(self, prompt: Sequence[int]) -> tuple[range, range]:
+        prompt, number, no_slot = group.prompt_ids, len(self.places), self.prefix_length
         first_slot_at = len(prompt) - self.prefix_length  # below 0 if the prompt is shorter than the prefix
         stem_length = max(0, first_slot_at)
-        stem = [_Token(prompt[i], i, self.prefix_length, _PROMPT) for i in range(stem_length)]
-        prefix = [_Token(prompt[i], i, i - first_slot_at, _PROMPT) for i in range(stem_length, len(prompt))]
-        self.stems.append(_extend(self.stem_tokens, stem))
-        self.prefixes.append(_extend(self.tail_tokens, prefix))
-        return self.stems[-1], self.prefixes[-1]
-
-    def _place_completion(self, completion: Sequence[int], start: int, owner: int) -> range:
-        fed = [_Token(token, start + i, self.prefix_length, owner) for i, token in enumerate(completion[:-1])]
-        return _extend(self.tail_tokens, fed)
+        stem = [_Token(prompt[i], i, no_slot, PROMPT, number) for i in range(stem_length)]
+        prefix = [_Token(prompt[i], i, i - first_slot_at, PROMPT, number) for i in range(stem_length, len(prompt))]
+        place = Place(_extend(self.stem_tokens, stem), _extend(self.tail_tokens, prefix), [])
+        for owner, completion in enumerate(group.completions):
+            fed = [_Token(token, at, no_slot, owner, number) for at, token in enumerate(completion[:-1], len(prompt))]
+            place.completions.append(_extend(self.tail_tokens, fed))
+            self.readout += [place.prefix[-1], *place.completions[-1]]
+        self.places.append(place)
 
 
 def pack(groups: Sequence[Group], prefix_length: int, device: torch.device) -> Packing:
     layout = _Layout(prefix_length)
     for group in groups:
         layout.add(group)
-    stem_count = len(layout.stem_tokens)
-    ids, positions, slots, owners = torch.tensor(layout.stem_tokens + layout.tail_tokens, device=device).T
-    stem_rows = _padded(layout.stems, device)
-    query_rows = _padded([row.queries for row in layout.rows], device)
-    key_rows = _padded([[*row.stem, *(stem_count + i for i in row.queries)] for row in layout.rows], device)
+    columns = np.array(layout.stem_tokens + layout.tail_tokens).T.copy()
+    ids, positions, slots, owners, numbers = torch.from_numpy(columns).to(device)
+    scales = scales_tensor([group.scales for group in groups], device)
     return Packing(
-        stems=layout.stems,
-        prefixes=layout.prefixes,
+        places=layout.places,
+        stem_count=len(layout.stem_tokens),
         ids=ids,
         positions=positions,
         slots=slots,
-        scales=_token_scales(groups, layout, device),
+        owners=owners,
+        scales=None if scales is None else scales[numbers],
         readout=torch.tensor(layout.readout, device=device),
-        stem_rows=stem_rows.clamp(min=0),
-        query_rows=query_rows.clamp(min=0),
-        key_rows=key_rows.clamp(min=0),
-        visible=_visibility(stem_count + query_rows.clamp(min=0), key_rows, positions, owners),
-        stem_outputs=_places(layout.stems, stem_rows),
-        tail_outputs=_places([row.queries for row in layout.rows], query_rows),
+        host_positions=columns[1],
     )
-
-
-def _token_scales(groups: Sequence[Group], layout: _Layout, device: torch.device) -> Tensor | None:
-    if (scales := scales_tensor([group.scales for group in groups], device)) is None:
-        return None
-    tail_starts = [*(prefix.start for prefix in layout.prefixes), len(layout.tail_tokens)]
-    counts = [*map(len, layout.stems), *(end - start for start, end in pairwise(tail_starts))]
-    return scales.repeat(2, 1).repeat_interleave(torch.tensor(counts, device=device), 0, output_size=sum(counts))
 
 
 def _extend(tokens: list[_Token], new: Sequence[_Token]) -> range:
     """Append `new`, and return where it went."""
     tokens += new
     return range(len(tokens) - len(new), len(tokens))
-
-
-def _padded(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
-    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=_PADDING).to(device)
-
-
-def _places(rows: Sequence[Sequence[int]], padded: Tensor) -> Tensor:
-    """Each token's index in the flattened `padded`. A prefix is in all its group's rows, and the last one counts."""
-    place = {token: r * padded.shape[1] + column for r, row in enumerate(rows) for column, token in enumerate(row)}
-    return padded.new_tensor([place[token] for token in range(len(place))])
-
-
-def _visibility(query_rows: Tensor, key_rows: Tensor, positions: Tensor, owners: Tensor) -> Tensor:
-    """A query sees the keys of its prompt and of its own completion, up to its position. -> [rows,1,queries,keys]."""
-    query, key = query_rows[:, :, None], key_rows[:, None, :]
-    related = (owners[key] == _PROMPT) | (owners[key] == owners[query])
-    return (related & (positions[key] <= positions[query]) & (key != _PADDING))[:, None]

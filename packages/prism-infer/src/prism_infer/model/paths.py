@@ -11,14 +11,14 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prism_infer.errors import PrismError, summary
-from prism_infer.model.attention import IMPLEMENTATION
+from prism_infer.model.attention import IMPLEMENTATION, Scoring
 from prism_infer.model.cohort import Cohort
-from prism_infer.model.features import project
+from prism_infer.model.features import HeadForm, head_form, hidden_states, project
 from prism_infer.model.loading import refuse_quantized
 from prism_infer.model.packed_forward import packed_forward
 from prism_infer.model.packing import Group, pack
-from prism_infer.model.positions import sees_whole_context
-from prism_infer.model.rows import Lane, rows_forward
+from prism_infer.model.positions import attention_windows
+from prism_infer.model.rows import Lane, head_inputs, rows_forward
 
 _PROMPT_LENGTHS, _REPLY_LENGTH, _PREFIX_LENGTH = (4, 9), 3, 2
 _EXACT = 1e-3  # of the logits' spread
@@ -44,6 +44,19 @@ def prepare_model(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+class _Layers:
+    """A layout that only notes what each layer asks of it."""
+
+    def __init__(self) -> None:
+        self.windows: list[tuple[int, int | None]] = []
+        self.shapes: set[tuple[int, ...]] = set()
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        self.windows.append((layer, scoring.window))
+        self.shapes |= {tuple(key.shape[1:]), tuple(value.shape[1:])}
+        return query.contiguous()
+
+
 class _Trial:
     """Two short prompts, each with a reply and a branch of its own. Every pass gives logits [2,reply,V]."""
 
@@ -58,6 +71,7 @@ class _Trial:
             raise ValueError("its logits are not finite, so its weights are damaged or have diverged")
 
     def fastest_path(self) -> str:
+        vars(self.model)["prism_head"] = self._head_form()
         if self._folds():
             return "folded"
         if torch.equal(self.plain, self._plain(0 * self.offsets)):
@@ -70,11 +84,25 @@ class _Trial:
             raise ValueError("decoding from its cache does not give what its plain forward pass gives")
         return "unpadded rows"
 
+    def _head_form(self) -> HeadForm | None:
+        """What the config says of the head, if that gives the model's own logits."""
+        model, form = self.model, HeadForm.stated_by(self.model.config)
+        if type(head := model.get_output_embeddings()) is not torch.nn.Linear:
+            return None
+        with head_inputs(model) as hidden:
+            own = model(
+                input_ids=torch.tensor([self.groups[1].prompt_ids], device=model.device), use_cache=False
+            ).logits
+        if len(hidden) != 1 or own.shape != (1, 1, head.out_features):
+            return None
+        tolerance = max(_EXACT, 2 * torch.finfo(model.dtype).eps) * own.float().square().mean().sqrt().item()
+        return form if _distance(form.logits(head(hidden[0][:, -1:])), own) <= tolerance else None
+
     def _folds(self) -> bool:
         model, config = self.model, self.model.config
-        if not (model.is_backend_compatible() and config.get_text_config() is config and sees_whole_context(config)):
+        if not (model.is_backend_compatible() and head_form(model) and attention_windows(config)):
             return False
-        own = config._attn_implementation
+        own = config.get_text_config()._attn_implementation
         model.set_attn_implementation(IMPLEMENTATION)
         if not (folds := self._works(self._packed)):
             model.set_attn_implementation("sdpa" if own == IMPLEMENTATION else own)
@@ -112,16 +140,17 @@ class _Trial:
         return torch.stack([alone(*pair) for pair in zip(self.groups, offsets, strict=True)])
 
     def _packed(self) -> Tensor:
-        packing = pack(self.groups, _PREFIX_LENGTH, self.offsets.device)
-        features, kept = packed_forward(self.model, packing, self.offsets, keep=1)
-        (shape,) = {tuple(part.shape[1:]) for layer in kept.values() for part in layer}  # the cache has one shape
-        assert sorted(kept) == list(range(self.model.config.num_hidden_layers))
-        assert type(self.model.get_output_embeddings()) is torch.nn.Linear
-        vars(self.model)["prism_kv_shape"] = (len(kept), *shape)
-        return _own_branches(project(self.model, features))
+        model, device, layers = self.model, self.offsets.device, _Layers()
+        hidden_states(model, self.offsets[0].to(model.dtype), torch.arange(_PREFIX_LENGTH, device=device), layers)
+        # These prompts are too short to show a window, so each layer must ask for the one that the config states.
+        assert layers.windows == list(enumerate(attention_windows(model.config) or []))
+        (shape,) = layers.shapes  # the cache has one
+        vars(model)["prism_kv_shape"] = (len(layers.windows), *shape)
+        features, _ = packed_forward(model, pack(self.groups, _PREFIX_LENGTH, device), self.offsets)
+        return _own_branches(project(model, features))
 
     def _whole_rows(self) -> Tensor:
-        return _own_branches(rows_forward(self.model, self.groups, self.offsets))
+        return _own_branches(project(self.model, rows_forward(self.model, self.groups, self.offsets)))
 
     def _decoded(self, *, padded: bool) -> Tensor:
         """As the engine would: cohorts take turns, and each has a spare lane that ends early."""

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-_WINDOWS = ("sliding_window", "sliding_window_size", "attention_chunk_size", "keep_window_size", "index_topk")
+_OTHER_LIMITS = ("sliding_window_size", "attention_chunk_size", "keep_window_size")
 
 
 def _ropes(config: PreTrainedConfig, kind: str) -> list[dict[str, Any]]:
@@ -31,11 +31,14 @@ def rope_switch(config: PreTrainedConfig) -> int | None:
     return next((rope["original_max_position_embeddings"] for rope in _ropes(config, "longrope")), None)
 
 
-def sees_whole_context(config: PreTrainedConfig) -> bool:
-    """Whether every layer attends to all earlier tokens, in the same way at any length."""
+def attention_windows(config: PreTrainedConfig) -> list[int | None] | None:
+    """How many positions each layer sees, with None for all. None if any layer does more than that to long inputs."""
     text, context = config.get_text_config(), context_length(config)
-    if rope_switch(config):
-        return False
-    if kinds := getattr(text, "layer_types", None):
-        return set(kinds) == {"full_attention"} and not getattr(text, "index_topk", None)
-    return all(context and size >= context for name in _WINDOWS if (size := getattr(text, name, None)))
+    limits = [size for name in _OTHER_LIMITS if (size := getattr(text, name, None))]
+    window, kinds = getattr(text, "sliding_window", None) or None, getattr(text, "layer_types", None)
+    if rope_switch(config) or getattr(text, "index_topk", None):
+        return None
+    if not kinds:
+        return [window] * text.num_hidden_layers if all(context and size >= context for size in limits) else None
+    known = {"full_attention": None, "sliding_attention": window}
+    return [known[kind] for kind in kinds] if set(kinds) <= known.keys() else None

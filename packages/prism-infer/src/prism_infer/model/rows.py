@@ -1,7 +1,8 @@
 """The general forward pass: a plain row per branch, with the model's own attention and logits."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from prism_infer.model.blend import Scales, scales_tensor, set_scales
+from prism_infer.model.features import head_form
 from prism_infer.model.packing import Group
 from prism_infer.model.positions import rope_switch
 
@@ -58,8 +60,21 @@ def call_model(
         return model(input_ids=ids, **{name: value for name, value in options.items() if name in named})
 
 
+@contextmanager
+def head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
+    """Collects the hidden states that reach the head, and lets it project only the last position."""
+    seen: list[Tensor] = []
+
+    def note(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+        seen.append(inputs[0])
+        return inputs[0][:, -1:]
+
+    with model.get_output_embeddings().register_forward_pre_hook(note):
+        yield seen
+
+
 def rows_forward(model: PreTrainedModel, groups: Sequence[Group], offsets: Tensor) -> Tensor:
-    """The logits that predict each completion token, under each branch's offsets [K,P,D]. -> [K,tokens,V].
+    """The features that predict each completion token, under each branch's offsets [K,P,D]. -> [K,tokens,F].
 
     Padding goes on the right, where no causal model reads it.
     """
@@ -74,15 +89,18 @@ def rows_forward(model: PreTrainedModel, groups: Sequence[Group], offsets: Tenso
     ids, mask, shifts = lay_out(lanes, offsets, pad_left=False)
     first, width = min(len(prompt) for prompt, _ in pairs) - 1, ids.shape[1]
 
-    def logits_between(start: int, end: int) -> Tensor:
-        output = call_model(model, ids[:, :end], shifts[:, :end], scales, use_cache=False, logits_to_keep=end - start)
-        return output.logits[:, start - end :]
+    def between(start: int, end: int) -> Tensor:
+        with head_inputs(model) if head_form(model) else nullcontext([]) as hidden:
+            output = call_model(
+                model, ids[:, :end], shifts[:, :end], scales, use_cache=False, logits_to_keep=end - start
+            )
+        return (hidden[0] if hidden else output.logits)[:, start - end :]
 
     switch = rope_switch(model.config)
     if switch and first < switch < width:  # the earlier tokens were sampled at the short frequencies
-        logits = torch.cat([logits_between(first, switch), logits_between(switch, width)], 1)
+        features = torch.cat([between(first, switch), between(switch, width)], 1)
     else:
-        logits = logits_between(first, width)
+        features = between(first, width)
     starts = ids.new_tensor([[len(prompt) - 1] for prompt, _ in pairs])
     predicts = (torch.arange(first, width, device=ids.device) >= starts) & mask[: len(pairs), first:].bool()
-    return logits.unflatten(0, (len(offsets), -1))[:, predicts]
+    return features.unflatten(0, (len(offsets), -1))[:, predicts]

@@ -22,9 +22,11 @@ def serve(
     limits = dataclasses.replace(limits, max_model_len=length)
     entries = len(policy.offsets) * (length + len(policy.config.inserted_ids))
     engine, metrics = Engine(policy, row_entries=entries, **engine_options), Metrics()
+    engine.warm_up()
     worker = Worker(engine, limits.max_queue, metrics)
     print(
-        f"Serving {name!r}: {engine.max_rows} completions at once, of up to {length} tokens with their prompt.",
+        f"Serving {name!r}: up to {engine.max_rows} completions at once, or {engine.longest_rows} that may take all "
+        f"{length} tokens with their prompt.",
         flush=True,
     )
     worker.thread.start()

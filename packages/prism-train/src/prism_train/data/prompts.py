@@ -90,7 +90,7 @@ class Prompts:
                     f"{problem}; raise max_prompt_length, lower max_completion_length, or set overlong_prompts: drop"
                 )
             logger.warning("%s and were dropped", problem)
-        self.numbers = list(self._ids)
+        self.numbers, self.longest = list(self._ids), max(map(len, self._ids.values()))
         self.fingerprint, self.token_fingerprint = digest.hexdigest()[:16], token_digest.hexdigest()[:16]
         self._shuffled: tuple[tuple[int, int] | None, list[int]] = (None, [])
 

@@ -47,7 +47,6 @@ from prism_train.run.saved import SavedRun
 from prism_train.settings.config import TrainConfig
 from prism_train.settings.distillation import BLEND_DEFAULTS, DISTILL_DEFAULTS, DISTILL_LORA_LEARNING_RATE
 
-SLICE_PROMPTS = 4  # a lone reply is too few tokens for efficient matrix products
 REPORT, REPORT_PROMPTS = "distill_report.json", 128
 
 
@@ -114,13 +113,13 @@ class Distiller(Loop):
         kept = {"stop_token_ids", "tools_column", *(("default_weights", "always_on") if self.blended else ())}
         own = dict(zip(("base_model", "base_revision"), self.origin, strict=True), blended=self.blended)
         student.config = student.config.model_copy(update={name: getattr(teacher, name) for name in kept} | own)
-        return Learner(student, self.objective(), self.config, self.cluster, slice_prompts=SLICE_PROMPTS)
+        return Learner(student, self.objective(), self.config, self.cluster)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
         numbers = self.prompts.for_step(step, self.config.prompts_per_step, self.config.seed)
         weights = draw_weights(self.config, self._default_shares, step) if self.blended else None
-        with self.timed("sample"), learner.policy() as student:
-            samples = self.sampler.groups(student, self.prompts, numbers, step, weights)
+        with self.timed("sample"):
+            samples = self.sampler.groups(learner.policy(), self.prompts, numbers, step, weights)
         self.metrics |= completion_metrics(samples.completions)
         return samples.rollouts(self.cluster)
 

@@ -41,8 +41,8 @@ def compare(
     groups = [Group(trial.prompt_ids, [trial.completion.token_ids]) for trial in trials["student"]]
     rollouts = Rollouts.unweighted(groups, torch.tensor([student.config.coefficients(weights)] * len(groups)))
     frozen = Frozen(student, lambda _: (1.0,), config.temperature)
-    batches = micro_batches(rollouts, len(groups), student.config, student.model.device)
-    passes = (Forward(batch, frozen.features(batch)[None], frozen.head, has_negative=False) for batch in batches)
+    batches = micro_batches(rollouts, [1] * len(groups), student.config, student.model.device)
+    passes = (Forward(batch, frozen.mix(batch).features, frozen.head, has_negative=False) for batch in batches)
     total = sum(objective(forward)["loss"].item() for forward in passes)
     report: dict[str, Any] = {"prompts": len(rows), "kl_per_token": total / sum(len(batch.tokens) for batch in batches)}
     for name, results in trials.items():

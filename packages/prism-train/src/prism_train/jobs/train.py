@@ -126,7 +126,8 @@ class Trainer(Loop):
         numbers = self.prompts.for_step(step, config.prompts_per_step, config.seed)
         weights = algorithm.weights(step)
         coefficients = checked_coefficients(algorithm, weights)
-        with self.timed("sample"), learner.policy() as policy:
+        with self.timed("sample"):
+            policy = learner.policy()
             samples = self.sampler.groups(policy, self.prompts, numbers, step, coefficients)
         with self.timed("score"):
             scored = self._score(samples, self.rewards | self.monitors, step)
@@ -144,12 +145,12 @@ class Trainer(Loop):
         if self.eval_prompts is None:
             return {}
         with self.timed("eval"):
-            with learner.policy() as policy:
-                usual, names = self.sampler.once_each(policy, self.eval_prompts), policy.config.rewards
-                ends = {
-                    name: self.sampler.once_each(policy, self.eval_prompts, policy.config.all_on(name))
-                    for name in (names if len(names) > 1 else [])
-                }
+            policy = learner.policy()
+            usual, names = self.sampler.once_each(policy, self.eval_prompts), policy.config.rewards
+            ends = {
+                name: self.sampler.once_each(policy, self.eval_prompts, policy.config.all_on(name))
+                for name in (names if len(names) > 1 else [])
+            }
             at_default = self._score(usual, self.rewards | self.monitors, step)
             statistics = scored_metrics(at_default, list(self.rewards), list(self.monitors))
             for name, samples in ends.items():

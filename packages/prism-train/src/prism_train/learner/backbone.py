@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -52,6 +53,12 @@ def _reward_adapters(model: PreTrainedModel, config: TrainConfig, count: int) ->
     return RewardAdapters.untrained(model, names, count, config.blend_rank, derive_seed(config.seed, "blend"))
 
 
+def _checkpointed(switch: SimpleNamespace, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+    if switch.on and torch.is_grad_enabled():
+        return checkpoint(forward, *inputs, use_reentrant=False, **options)
+    return forward(*inputs, **options)
+
+
 class Backbone:
     """The model stays in eval mode, which turns off every kind of dropout. `with_dropout` turns on LoRA's alone.
 
@@ -77,11 +84,14 @@ class Backbone:
         self._lora = {id(base_weight(m)): m for m in model.modules() if isinstance(m, LoraLayer)}
         for layer in self._lora.values():
             layer.cast_input_dtype_enabled = False  # autocast would only cast it back
-        if config.gradient_checkpointing:
-            for layer in model.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        self._switch = SimpleNamespace(on=False)  # apart from `self`, or the model would keep that alive
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = functools.partial(_checkpointed, self._switch, layer.forward)
         model.eval()
+
+    def set_checkpointing(self, on: bool) -> None:
+        self._switch.on = on
 
     def _add_lora(self, config: TrainConfig) -> Any:
         lora = LoraConfig(
@@ -113,23 +123,21 @@ class Backbone:
             for layer in self._lora.values():
                 layer.lora_dropout.eval()
 
-    @contextmanager
-    def plain(self, gathered: Gathered) -> Iterator[PreTrainedModel]:
+    def plain(self, gathered: Gathered) -> PreTrainedModel:
         """The current weights as an ordinary model, whole on this rank, with LoRA merged.
 
         Decoding it makes no collective call, so ranks may finish at different times. It shares memory with the
-        trained model wherever the two are equal, and lets go of the rest on exit.
+        trained model wherever the two are equal. The rest is refreshed in place, since CUDA graphs read it.
         """
         for target, source in self._pairs:
             layer = self._lora.get(id(source))
             with gathered(layer.parameters() if layer else [source]):
                 data = merged_weight(layer, self._dtype) if layer else round_unbiased(source.data, self._dtype)
-                target.data = data.clone() if hasattr(source, "ds_id") and not layer else data
-        try:
-            yield self._plain
-        finally:
-            for target, _ in self._pairs:
-                target.data = target.data.new_empty(0)
+                if not target.numel():
+                    target.data = data.clone() if hasattr(source, "ds_id") and not layer else data
+                elif target.data_ptr() != data.data_ptr():
+                    target.data.copy_(data)
+        return self._plain
 
     def adapter(self, gathered: Gathered) -> Adapter | None:
         if self._peft is None:

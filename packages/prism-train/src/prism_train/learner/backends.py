@@ -14,6 +14,8 @@ from prism_infer.internal import folds
 from prism_train.ranks.cluster import Cluster
 from prism_train.settings.config import TrainConfig
 
+_NOMINAL_SLICES = 2  # DeepSpeed divides the loss by it, and with 1 it may not accumulate at all
+
 
 def make_optimizer(parameters: Iterable[Any], config: TrainConfig, *, weight_decay: float) -> torch.optim.Optimizer:
     """The learner sets the rate before each step."""
@@ -80,9 +82,9 @@ class TorchBackend:
 
 
 class ZeroBackend:
-    """The same interface on a DeepSpeed engine, which also averages over micro-batches."""
+    """The same interface on a DeepSpeed engine, which is told where each update ends, since their slices vary."""
 
-    def __init__(self, module: nn.Module, config: TrainConfig, cluster: Cluster, micro_batches: int) -> None:
+    def __init__(self, module: nn.Module, config: TrainConfig, cluster: Cluster) -> None:
         try:
             import deepspeed
         except ImportError as error:
@@ -98,7 +100,7 @@ class ZeroBackend:
             optimizer=make_optimizer(parameter_groups(module), config, weight_decay=config.weight_decay),
             config={
                 "train_micro_batch_size_per_gpu": 1,
-                "gradient_accumulation_steps": micro_batches,
+                "gradient_accumulation_steps": _NOMINAL_SLICES,
                 "gradient_clipping": config.max_grad_norm,  # 1.0 if left out
                 "bf16": {"enabled": cluster.dtype == torch.bfloat16},
                 "data_types": {"grad_accum_dtype": "fp32"} if stage > 1 else {},
@@ -111,7 +113,7 @@ class ZeroBackend:
         for name, buffer in buffers.items():  # bf16 mode rounds the rotary frequencies, which shifts far positions
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, buffer)
-        self.loss_scale = cluster.size * micro_batches
+        self.loss_scale = cluster.size * _NOMINAL_SLICES
 
     @staticmethod
     def _sizes(module: nn.Module) -> dict[str, int]:
@@ -125,6 +127,7 @@ class ZeroBackend:
         }
 
     def accumulating(self, last: bool) -> AbstractContextManager[Any]:
+        self.module.set_gradient_accumulation_boundary(last)
         return nullcontext()
 
     def backward(self, loss: Tensor, last: bool) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from prism_infer import Policy
-from prism_infer.internal import Group, compose_branches, with_adapters
-from prism_train.learner.head import Head, logprob_of
+from prism_infer.internal import Group, with_adapters
+from prism_train.learner.head import Head, Mix, logprob_of
 from prism_train.learner.micro_batch import MicroBatch
 
 
@@ -21,19 +21,16 @@ class Frozen:
         self._model = with_adapters(policy.model, policy.reward_adapters)
 
     @torch.no_grad()
-    def features(self, batch: MicroBatch) -> Tensor:
-        """The mixture's. -> [T,F]."""
+    def mix(self, batch: MicroBatch) -> Mix:
         if batch.policy is not self._config:
             batch = dataclasses.replace(batch, policy=self._config)
         sizes = torch.tensor([sum(map(len, group.completions)) for group in batch.groups])
         factors = torch.tensor([self._factors(group) for group in batch.groups]).repeat_interleave(sizes, 0).T
         lanes = factors.any(1).nonzero()[:, 0].tolist()
-        features = batch.features(self._model, self._offsets[lanes])
-        has_negative = self._config.branches[lanes[-1]].role == "negative"
-        return compose_branches(features, factors[lanes], has_negative=has_negative)
+        return Mix(batch.features(self._model, self._offsets[lanes]), factors[lanes].to(batch.tokens.device))
 
     @torch.no_grad()
     def logprobs(self, batch: MicroBatch) -> Tensor:
         """Of the batch's tokens. -> [T]."""
         with self.head.autocast(batch.tokens.device):
-            return self.head.values(self.features(batch), logprob_of(batch.tokens))
+            return self.head.values(self.mix(batch), logprob_of(batch.tokens))

@@ -3,8 +3,6 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +18,7 @@ from prism_train.learner.head import Head
 from prism_train.learner.micro_batch import MicroBatch, micro_batches
 from prism_train.learner.routing import Forward, Objective, Offsets, RoutedLoss
 from prism_train.learner.schedule import rate_factor
+from prism_train.learner.slicing import Slicer, activation_gb
 from prism_train.ranks.cluster import Cluster
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.settings.config import TrainConfig
@@ -38,7 +37,6 @@ class Learner:
 
     Args:
         reference: the base model, if the objective has a KL term.
-        slice_prompts: prompts in one forward pass, unless `gradient_accumulation_steps` is given.
     """
 
     def __init__(
@@ -49,31 +47,27 @@ class Learner:
         cluster: Cluster,
         *,
         reference: Frozen | None = None,
-        slice_prompts: int = 1,
     ) -> None:
         self._start, self._objective, self._reference = policy, objective, reference
         self._config, self._cluster = config, cluster
-        prompts = config.prompts_per_update // cluster.size
-        self._slices = config.gradient_accumulation_steps or math.ceil(prompts / slice_prompts)
+        self._slicer = Slicer.for_model(policy.model, policy.config, config, cluster)
         if config.distributed == "zero3" and rope_switch(policy.model.config):  # ranks would differ in their passes
             raise PrismError("a LongRoPE model cannot train under zero3; set distributed: zero2")
+        size = sum(parameter.numel() for parameter in policy.model.parameters())
+        # Activations, and under full training the gradients and Adam's two moments, all of which come later.
+        shards = 1 if config.distributed == "ddp" else cluster.size
+        self.update_gb = activation_gb(cluster.device) + (0 if config.lora_rank else 12 * size / shards / 1e9)
         self.backbone = Backbone(policy.model, config, cluster.device, len(policy.config.blended))
         head = Head(policy, config.temperature, cluster.dtype)
         module = RoutedLoss(policy.model, head, self.backbone.blender, has_negative=policy.config.has_negative)
-        self.backend = (
-            TorchBackend(module, config, cluster)
-            if config.distributed == "ddp"
-            else ZeroBackend(module, config, cluster, self._slices)
-        )
+        self.backend = (TorchBackend if config.distributed == "ddp" else ZeroBackend)(module, config, cluster)
         self.offsets = Offsets(policy.offsets, config, cluster)
         self._moved = False
         self._marked: list[tuple[TorchBackend | Offsets, dict[str, Any]]] = []
 
-    @contextmanager
-    def policy(self) -> Iterator[Policy]:
-        """The current policy, to decode or save."""
-        with self.backbone.plain(self.backend.gathered) as model:
-            yield self._current(model=model)
+    def policy(self) -> Policy:
+        """The current policy, to decode or save. Its model is always the same one, which the next call overwrites."""
+        return self._current(model=self.backbone.plain(self.backend.gathered))
 
     @torch.no_grad()
     def with_old_logprobs(self, rollouts: Rollouts) -> Rollouts:
@@ -130,9 +124,9 @@ class Learner:
         adapter = None if merge else self.backbone.adapter(self.backend.gathered)
         dtype = str(self._cluster.dtype).removeprefix("torch.")
         config = self._start.config.model_copy(update={"step": step, "dtype": dtype})
-        with nullcontext(self._current(adapter=adapter)) if adapter else self.policy() as policy:
-            if self._cluster.is_main:
-                dataclasses.replace(policy, config=config).save_pretrained(folder)
+        policy = self._current(adapter=adapter) if adapter else self.policy()
+        if self._cluster.is_main:
+            dataclasses.replace(policy, config=config).save_pretrained(folder)
 
     def _current(self, **backbone: Any) -> Policy:
         adapters = self.backbone.reward_adapters(self.backend.gathered)
@@ -141,7 +135,9 @@ class Learner:
         )
 
     def _micro_batches(self, rollouts: Rollouts) -> list[MicroBatch]:
-        return micro_batches(rollouts, self._slices, self._start.config, self._cluster.device)
+        sizes, checkpointed = self._slicer(rollouts.groups)
+        self.backbone.set_checkpointing(checkpointed)
+        return micro_batches(rollouts, sizes, self._start.config, self._cluster.device)
 
     def _forward(self, batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
         return self.backend.module(batch, self._start.config.prefix_scale * self.offsets.values, objective)

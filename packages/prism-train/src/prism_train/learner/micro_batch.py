@@ -1,8 +1,9 @@
 """The slices of rollouts that one forward pass takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -40,13 +41,15 @@ class MicroBatch:
         return [replace(group, prompt_ids=(*group.prompt_ids, *self.policy.inserted_ids)) for group in self.groups]
 
 
-def micro_batches(rollouts: Rollouts, count: int, policy: PolicyConfig, device: torch.device) -> list[MicroBatch]:
-    """`count` slices of nearly equal numbers of completions. A slice may end inside a group."""
+def micro_batches(
+    rollouts: Rollouts, sizes: Sequence[int], policy: PolicyConfig, device: torch.device
+) -> list[MicroBatch]:
+    """Slices of that many completions each. A slice may end inside a group."""
     members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
     factors, scales = zip(*map(policy.split, rollouts.coefficients.tolist()), strict=True)
     batches, start = [], 0
-    for index in range(count):
-        part = members[len(members) * index // count : len(members) * (index + 1) // count]
+    for first, last in pairwise(accumulate(sizes, initial=0)):
+        part = members[first:last]
         groups = [
             Group(rollouts.groups[b].prompt_ids, [rollouts.groups[b].completions[g] for _, g in run], scales[b])
             for b, run in groupby(part, lambda member: member[0])

@@ -10,7 +10,7 @@ from torch import Tensor
 from prism_core import branch_loss, clipped_loss, kl_divergence, kl_estimate
 from prism_infer import Branch
 from prism_train.learner.frozen import Frozen
-from prism_train.learner.head import kl_to
+from prism_train.learner.head import Mix, kl_to
 from prism_train.learner.routing import Forward
 from prism_train.settings.config import TrainConfig
 
@@ -54,10 +54,10 @@ class Reinforce:
 
     def _drift(self, forward: Forward) -> dict[str, Tensor]:
         """Exact KL(branch ‖ mixture) on evenly spaced tokens. Its growth comes before text degrades."""
-        tokens = len(forward.mixture)
-        spaced = slice(None, None, math.ceil(tokens / KL_TOKENS))
-        stacked = torch.cat([forward.features[:, spaced].float(), forward.mixture[None, spaced]])
-        *own, mixture = forward.head.logprobs(stacked.flatten(0, 1)).unflatten(0, stacked.shape[:2])
+        tokens = len(forward.batch.tokens)
+        spaced = forward.mixture.part(slice(None, None, math.ceil(tokens / KL_TOKENS)))
+        own = forward.head.logprobs(Mix.of(spaced.features.flatten(0, 1))).unflatten(0, spaced.factors.shape)
+        mixture = forward.head.logprobs(spaced)
         return {
             f"branches/{branch.name}/kl_to_mixture": kl_divergence(logprobs, mixture).mean() * tokens
             for branch, logprobs in zip(self.branches, own, strict=True)
@@ -71,9 +71,9 @@ class Imitate:
     teacher: Frozen
 
     def __call__(self, forward: Forward) -> dict[str, Tensor]:
-        taught = self.teacher.features(forward.batch)
-        target = kl_to(lambda rows: self.teacher.head.logprobs(taught[rows]))
-        return {"loss": forward.head.values(forward.features[0], target).sum()}
+        taught = self.teacher.mix(forward.batch)
+        target = kl_to(lambda rows: self.teacher.head.logprobs(taught.part(rows)))
+        return {"loss": forward.head.values(forward.mixture, target).sum()}
 
 
 def supervise(forward: Forward) -> dict[str, Tensor]:

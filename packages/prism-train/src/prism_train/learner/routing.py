@@ -10,16 +10,15 @@ Its gradient could reach what the branches share in three ways. All three are cl
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from prism_infer.internal import compose_branches, folds, packed_forward
+from prism_infer.internal import folds, packed_forward
 from prism_train.learner.backends import make_optimizer
-from prism_train.learner.head import Head, logprob_of
+from prism_train.learner.head import Head, Mix, logprob_of
 from prism_train.learner.micro_batch import MicroBatch
 from prism_train.ranks.cluster import Cluster
 from prism_train.settings.config import TrainConfig
@@ -34,10 +33,10 @@ class Forward:
     head: Head
     has_negative: bool
 
-    @cached_property
-    def mixture(self) -> Tensor:
-        """The features of the policy that sampled. -> [T,F]."""
-        return compose_branches(self.features, self.batch.coefficients, has_negative=self.has_negative)
+    @property
+    def mixture(self) -> Mix:
+        """The policy that sampled."""
+        return Mix(self.features, self.batch.coefficients)
 
     @property
     def positives(self) -> int:
@@ -45,17 +44,19 @@ class Forward:
 
     def branch_logprobs(self) -> Tensor:
         """Of each token under each branch. -> [K,T]."""
-        is_positive = self.features.new_ones(self.features.shape[:2], dtype=torch.float32)
-        is_positive[self.positives :] = 0
-        flat, share = self.features.flatten(0, 1), is_positive.flatten()
-        target = logprob_of(self.batch.tokens.repeat(len(self.features)))
-        return self.head.values(flat, target, trained=(flat.detach() * share[:, None], share)).view_as(is_positive)
+        target, is_positive = logprob_of(self.batch.tokens.repeat(len(self.features))), self._is_positive()
+        return self.head.values(Mix.of(self.features.flatten(0, 1)), target, is_positive.view(1, -1)).view_as(
+            is_positive
+        )
 
     def mixture_logprobs(self) -> Tensor:
         """Of each token under the mixture. -> [T]."""
-        alpha = self.batch.coefficients[: self.positives]
-        positive_part = compose_branches(self.features[: self.positives].detach(), alpha, has_negative=False)
-        return self.head.values(self.mixture, logprob_of(self.batch.tokens), trained=(positive_part, alpha.sum(0)))
+        return self.head.values(self.mixture, logprob_of(self.batch.tokens), self._is_positive())
+
+    def _is_positive(self) -> Tensor:
+        is_positive = self.features.new_ones(self.features.shape[:2], dtype=torch.float32)
+        is_positive[self.positives :] = 0
+        return is_positive
 
 
 # From a forward pass to named values. For an update they are sums over tokens, and "loss" is minimised.
@@ -91,7 +92,7 @@ class RoutedLoss(nn.Module):
         model = self.model
         if not folds(model):
             return batch.features(model, positive), batch.features(model, negative)
-        features, stems = packed_forward(model, batch.packing, positive, keep=batch.packing.stem_count, training=True)
+        features, stems = packed_forward(model, batch.packing, positive, keep=True, training=True)
         return features, packed_forward(model, batch.packing, negative, stems=stems, training=True)[0]
 
 

@@ -3,10 +3,11 @@
 import os
 import traceback
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import gather_object
 
 from prism_infer import PrismError
@@ -27,12 +28,14 @@ class Cluster:
             raise PrismError("accelerate's DeepSpeed settings are not read; set distributed: zero1, zero2 or zero3")
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
             raise PrismError("FSDP is not supported; launch without it and set distributed: zero3")
+        # Ranks wait for each other's rewards, retries included, and must outlast one that times out to save the run.
+        patience = InitProcessGroupKwargs(timeout=timedelta(hours=1, seconds=20 * config.reward_timeout_s))
         self.accelerator = Accelerator(
             cpu=config.use_cpu or not torch.cuda.is_available(),
             mixed_precision="no",  # the learner sets precision itself
             log_with=list(config.report_to) or None,
             project_dir=config.output_dir,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False), patience],
         )
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes

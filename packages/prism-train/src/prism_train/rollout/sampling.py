@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prism_infer import Completion, Policy, Request
-from prism_infer.internal import Group, Weights, derive_seed, opened_thought
+from prism_infer import Completion, Engine, Policy, Request
+from prism_infer.internal import Group, Weights, derive_seed, free_gb, opened_thought
 from prism_train.data.prompts import Prompts
 from prism_train.ranks.cluster import Cluster
 from prism_train.rollout.rollouts import Rollouts
@@ -39,12 +39,20 @@ class Samples:
         return Rollouts(groups, self.coefficients[mine], advantages[mine], sampler_logprobs=logprobs)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sampler:
-    """A completion's seed follows from its place in the whole step, not from the rank that draws it."""
+    """A completion's seed follows from its place in the whole step, not from the rank that draws it.
+
+    It keeps one engine for a learner's policies. `update_gb` is what that leaves of a GPU for the update.
+    """
 
     config: TrainConfig
     cluster: Cluster
+    update_gb: float = 0.0
+    _engine: Engine | None = None
+
+    def release(self) -> None:
+        self._engine = None
 
     def groups(
         self, policy: Policy, prompts: Prompts, numbers: Sequence[int], step: int, coefficients: Tensor | None = None
@@ -83,12 +91,28 @@ class Sampler:
 
         def decode() -> list[Completion]:
             with cluster.interrupts.immediate():
-                return policy.decode(requests, max_batch_size=config.max_batch_size, kv_budget_gb=config.kv_budget_gb)
+                return list(self._engine_for(policy, prompts).in_order(requests))
 
         completions = [completion for part in cluster.together(decode) for completion in part]
         groups = [completions[start : start + count] for start in range(0, len(completions), count)]
         openings = [opened_thought(policy.vocabulary, prompts.ids(number)) for number in numbers]
         return Samples(prompts, numbers, coefficients, groups, openings)
+
+    def _engine_for(self, policy: Policy, prompts: Prompts) -> Engine:
+        """With room for the longest of `prompts`. Only held-out ones that are longer than any before need another."""
+        config, device, shape = self.config, self.cluster.device, policy.config
+        entries = prompts.longest + len(shape.branches) * (shape.prefix_length + config.max_completion_length)
+        if self._engine and self._engine.row_entries >= entries:
+            if self._engine.policy is not policy:
+                self._engine.refresh(policy)
+            return self._engine
+        self.release()
+        budget = config.kv_budget_gb
+        if budget is None and device.type == "cuda":
+            budget = max(free_gb(device) - self.update_gb, free_gb(device) / 5) / 2
+        rows = config.max_batch_size
+        self._engine = Engine(policy, row_entries=entries, max_batch_size=rows, kv_budget_gb=budget)
+        return self._engine
 
 
 def _repeated(policy: Policy, weights: Weights, count: int) -> Tensor:

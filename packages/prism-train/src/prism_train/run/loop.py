@@ -154,6 +154,7 @@ class Loop(ABC):
             done = cluster.on_main(lambda: self.folder.open(self._record_from))
             if done < self.steps:
                 learner = self.start()
+                self.sampler.update_gb = learner.update_gb
                 if done:
                     with blame(f"cannot resume from {self.folder.checkpoint(done)}; remove it to use an earlier one"):
                         self.load_state_dict(load_checkpoint(self.folder.checkpoint(done), learner))
@@ -161,6 +162,7 @@ class Loop(ABC):
                     self._run(learner, done)
         finally:
             self.folder.close()
+            self.sampler.release()
             cluster.accelerator.free_memory()
         return self.folder.policy
 

@@ -86,10 +86,11 @@ class TrainConfig:
         model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
-        gradient_accumulation_steps: Slices of a rank's completions in one update. By default one per prompt, or per
-            four when distilling.
+        gradient_accumulation_steps: Slices of a rank's completions in one update. By default as few as fit in
+            memory, by their tokens.
+        gradient_checkpointing: By default, in the updates whose slices would not fit without it.
         max_batch_size: Completions decoded at once on each rank.
-        kv_budget_gb: KV cache for rollouts. By default half of a GPU's free memory, or 4 on a CPU.
+        kv_budget_gb: KV cache for rollouts. By default half of what the update leaves of a GPU, or 4 on a CPU.
         warm_start_steps: Supervised steps on `warm_start_column` before RL, the same for every method.
         eval_steps: How often to score the evaluation prompts. The last step always does.
         reward_timeout_s: For one call of one reward.
@@ -150,7 +151,7 @@ class TrainConfig:
     use_cpu: Annotated[bool, FREE] = False
     distributed: Annotated[Literal["ddp", "zero1", "zero2", "zero3"], WARM] = "ddp"
     gradient_accumulation_steps: Annotated[int | None, ABOVE_ZERO, FREE] = None
-    gradient_checkpointing: Annotated[bool, FREE] = False
+    gradient_checkpointing: Annotated[bool | None, FREE] = None
     max_batch_size: Annotated[int, ABOVE_ZERO, FREE] = DEFAULT_BATCH_SIZE
     kv_budget_gb: Annotated[float | None, ABOVE_ZERO, FREE] = None
 
