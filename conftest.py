@@ -5,12 +5,16 @@ import pytest
 from hypothesis import settings
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tiny models gain nothing from threads; subprocesses inherit this
-os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the references are computed on a CPU; `nox -s gpu` checks a GPU
 
 os.environ["XDG_STATE_HOME"] = (_state := tempfile.TemporaryDirectory()).name  # where runs note the user's own rewards
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests' references are computed on a CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ def test_every_lazy_name_resolves(name):
 
 
 def test_the_private_torch_names_that_decoding_on_a_cpu_uses():
-    """They are why prism-infer has an upper bound on torch. `--compile`'s are covered by the engine's tests."""
+    """They are why prism-infer has an upper bound on torch. Every test of the engine calls the fused attention."""
     assert isinstance(torch.cpu._is_avx512_bf16_supported(), bool)
     weight, inputs = torch.randn(8, 4), torch.randn(3, 4)
     if torch.backends.mkldnn.is_available():

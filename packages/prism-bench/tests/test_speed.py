@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 
-from prism_bench import gpu
 from prism_bench.cli import main
 from prism_bench.speed.blend import decoding_table
 from prism_bench.speed.sizes import Sizes
@@ -21,10 +20,6 @@ def test_training_benchmark():
 def test_blend_benchmark():
     sizes = Sizes(model="random-tiny", prompt_tokens=8, completion_tokens=4, dtype="float32")
     assert [len(row) for row in decoding_table(sizes).rows] == [4, 4, 4]
-
-
-def test_the_gpu_checks_pass_on_a_cpu():
-    assert gpu.run_checks(torch.device("cpu"), "random-tiny", compile=False)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")

@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from families import CONFIGS
 from prism_rewards import RewardError, RewardModel, load_reward
+from prism_rewards.model import default_device
 from tiny import make_tokenizer, save_classifier, save_score_model
 
 PROMPTS, REPLIES = ["a long question", "q", "why"], ["x", "a longer reply", ""]
@@ -88,3 +89,10 @@ def test_a_head_that_does_not_fit_its_config_is_refused_in_words(tmp_path):
     config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if "label" not in k}))
     with pytest.raises(RewardError, match="set num_labels"):
         RewardModel(str(tmp_path))
+
+
+@pytest.mark.parametrize(("gpus", "rank", "device"), [(8, "5", "cuda:5"), (1, "5", "cuda:0"), (0, "5", "cpu")])
+def test_a_model_goes_to_its_own_ranks_gpu(monkeypatch, gpus, rank, device):
+    monkeypatch.setenv("LOCAL_RANK", rank)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert default_device() == device

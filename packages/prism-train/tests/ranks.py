@@ -13,6 +13,7 @@ from equations import errors_against_the_paper
 from prism_infer import PrismError
 from prism_rewards import RewardError
 from prism_train.algorithms.prism import Prism
+from prism_train.learner import slicing
 from runs import DATA, even, fixed_rollouts, low, make_learner, saved_tensors, state, train, update_errors
 
 model, out, results = sys.argv[1], Path(sys.argv[2]), {}
@@ -72,6 +73,17 @@ for strategy, rank in itertools.product(STRATEGIES, [0, 4]):
     resumed = train(model, out / f"{name}-resumed", **settings)
     same_weights = saved_tensors(out / name) == saved_tensors(out / f"{name}-resumed")
     results[f"resume {strategy} blend {rank}"] = straight == resumed and same_weights
+
+
+# A budget at which the ranks' own numbers of slices differ, and only some updates need checkpointing.
+for strategy, gigabytes in itertools.product(STRATEGIES, [2e-4, 4e-4]):
+    slicing.CPU_ACTIVATION_GB, usual = gigabytes, slicing.CPU_ACTIVATION_GB
+    learner, errors = update_errors(steps=2, distributed=strategy, update="branch", learning_rate=0.03)
+    rank = torch.distributed.get_rank()
+    slices = learner._slicer(fixed_rollouts("branch", slice(2 * rank, 2 * rank + 2)).groups)
+    results[f"sliced {strategy} {gigabytes}"] = [max(errors), *slices]
+    slicing.CPU_ACTIVATION_GB = usual
+results["patience"] = torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout.total_seconds()
 
 
 def uneven(completion_ids, **columns):
@@ -143,7 +155,13 @@ try:
 except PrismError as error:
     results["pickle"] = str(error)
 
-for kind, strategy in [("gemma3", "ddp"), ("gemma3", "zero2"), ("qwen3_moe", "ddp"), ("qwen3_moe", "zero3")]:
+for kind, strategy in [
+    ("gemma3", "ddp"),
+    ("gemma3", "zero2"),
+    ("qwen3_moe", "ddp"),
+    ("qwen3_moe", "zero3"),
+    ("falcon", "zero3"),
+]:
     for method in ("prism", "blend"):
         folder = out / f"{kind}-{strategy}-{method}"
         metrics = train(str(out / kind), folder, distributed=strategy, method=method, max_steps=2)

@@ -69,7 +69,7 @@ def test_an_architecture(kind, tmp_path):
     metrics = train(base, tmp_path / "run", max_steps=2, max_completion_length=10)
     assert all(row["sampler_logprob_gap"] < 1e-3 < row["grad_norm"] for row in metrics)
     policy = Policy.from_pretrained(tmp_path / "run", dtype="float32")
-    assert policy.model.prism_path == path and policy.offsets.flatten(1).any(1).all()
+    assert policy.model.prism_path == path and policy.model.prism_head and policy.offsets.flatten(1).any(1).all()
     policy.offsets.normal_(std=0.5, generator=torch.Generator().manual_seed(0))
     check_decoding(policy, PeftModel.from_pretrained(stock(kind, base), tmp_path / "run/policy").eval())
 
@@ -128,7 +128,7 @@ def test_quantised_and_broken_weights_are_refused(tmp_path):
         Policy.from_base(tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("granite", 4)])
+@pytest.mark.parametrize(("kind", "lora_rank"), [("llama", 0), ("gemma2", 4), ("falcon", 4)])
 def test_ids_that_pad_the_vocabulary_are_never_sampled(kind, lora_rank, tmp_path):
     base, seen = save_family(tmp_path / "base", kind, vocab_size=600), []
 

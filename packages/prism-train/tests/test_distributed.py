@@ -49,7 +49,7 @@ TORCHRUN = [
 def ranks(tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     save_model(out / "model", "qwen2", eos_token_id=list(range(2, 50)))  # so that completions end at varied lengths
-    for kind in ("gemma3", "qwen3_moe"):
+    for kind in ("gemma3", "qwen3_moe", "falcon"):
         save_family(out / kind, kind)
     launch([*TORCHRUN, "--nproc-per-node", "2", Path(__file__).with_name("ranks.py"), out / "model", out])
     return out, [json.loads((out / f"rank-{rank}.json").read_text()) for rank in range(2)]
@@ -78,6 +78,17 @@ def test_a_step_is_the_papers_equations(ranks, strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_blends_update_equals_its_formula(ranks, strategy):
     assert max(cases(ranks, f"blend {strategy}")) < 1e-4
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_agree_on_slices_that_they_choose_by_their_tokens(ranks, strategy):
+    errors, sizes, checkpointed = zip(*cases(ranks, f"sliced {strategy}"), strict=True)
+    assert max(errors) < 3e-5 and checkpointed == (True, False, True, False)
+    assert sizes[:2] != sizes[2:] and list(map(len, sizes[:2])) == list(map(len, sizes[2:])) and len(sizes[1]) > 1
+
+
+def test_ranks_wait_longer_than_a_reward_may_take(ranks):
+    assert min(cases(ranks, "patience")) > 10 * runs.TrainConfig.reward_timeout_s
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -119,7 +119,6 @@ def _speed_decode(arguments: Sequence[str]) -> None:
     """Time decoding beside transformers."""
     parser = _speed_flags("decode", _speed_decode.__doc__, "batch_size", "new_tokens", "repeats")
     parser.add_argument("--device")
-    parser.add_argument("--compile", action="store_true", help="Of our engine. It takes minutes to start.")
     flags = parser.read(arguments)
 
     from prism_bench import machine

@@ -1,6 +1,8 @@
 from .commands import Parser as Parser, dispatch as dispatch, given as given, take as take, underscored as underscored
 from .engine.budget import free_gb as free_gb
+from .engine.kernel_check import kernel_error as kernel_error
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
+from .engine.shortcuts import shortcuts_for as shortcuts_for
 from .errors import NotFinite as NotFinite, blame as blame, short_errors as short_errors, summary as summary
 from .exporting.base_files import first_base as first_base, use_base_files as use_base_files
 from .files import (
@@ -12,7 +14,7 @@ from .files import (
 )
 from .generation import PerPrompt as PerPrompt
 from .model.blend import Blender as Blender, RewardAdapters as RewardAdapters, with_adapters as with_adapters
-from .model.features import HeadForm as HeadForm, folds as folds, head_form as head_form
+from .model.features import HeadForm as HeadForm, folds as folds, head_form as head_form, project as project
 from .model.loading import (
     copy_model as copy_model,
     exact_revision as exact_revision,

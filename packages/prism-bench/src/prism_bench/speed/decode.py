@@ -38,13 +38,10 @@ def _stacked(model: PreTrainedModel, ids: Tensor, new_tokens: int, coefficients:
     _generate(model, ids.repeat(branches, 1), new_tokens, logits_processor=LogitsProcessorList([compose]))
 
 
-def _ours(policy: Policy, ids: Tensor, new_tokens: int, compile: bool) -> Callable[[], Any]:
+def _ours(policy: Policy, ids: Tensor, new_tokens: int) -> Callable[[], Any]:
     sampling = Sampling(max_new_tokens=new_tokens, ignore_eos=True)
     requests = [Request(tuple(row), policy.config.coefficients(), sampling) for row in ids.tolist()]
-    if not compile:
-        return lambda: policy.decode(requests, max_batch_size=len(requests))  # building the engine is timed too
-    engine = policy.engine_for(requests, max_batch_size=len(requests), compile=True)
-    return lambda: list(engine.in_order(requests))
+    return lambda: policy.decode(requests, max_batch_size=len(requests))  # building the engine is timed too
 
 
 def measure_decoding(
@@ -56,13 +53,11 @@ def measure_decoding(
     repeats: int = 3,
     dtype: str = "auto",
     device: str | None = None,
-    compile: bool = False,
 ) -> dict[str, Any]:
     """Median wall time of greedy decoding, prefill included. The decoders take turns, after one warm-up round.
 
     Args:
         model: a hub id, a folder, or a shape such as random-qwen2.5-3b.
-        compile: for our engine.
     """
     place = pick_device(device)
     backbone, tokenizer = model_to_time(model, pick_dtype(dtype, place), place)
@@ -81,8 +76,8 @@ def measure_decoding(
     decoders: dict[str, Callable[[], Any]] = {
         STOCK: partial(_generate, stock, ids, new_tokens),
         "naive stacking, N = 3": partial(_stacked, stock, ids, new_tokens, policy.config.coefficients()),
-        SINGLE: _ours(Policy.from_model(backbone, tokenizer), ids, new_tokens, compile),
-        **{name: _ours(policy, ids, new_tokens, compile) for name, policy in policies.items()},
+        SINGLE: _ours(Policy.from_model(backbone, tokenizer), ids, new_tokens),
+        **{name: _ours(policy, ids, new_tokens) for name, policy in policies.items()},
     }
     seconds: dict[str, list[float]] = {name: [] for name in decoders}
     memory: dict[str, float] = {}
@@ -97,7 +92,7 @@ def measure_decoding(
             memory.setdefault(name, machine.peak_memory_gb(place))
     return {
         "setting": f"{backbone.num_parameters() / 1e6:,.1f}M parameters, {str(backbone.dtype).removeprefix('torch.')}, "
-        f"batch {batch_size}, {prompt_tokens} + {new_tokens} tokens{', compiled' * compile}, median of {repeats}",
+        f"batch {batch_size}, {prompt_tokens} + {new_tokens} tokens, median of {repeats}",
         "tokens": batch_size * new_tokens,
         "seconds": {name: median(times[1:]) for name, times in seconds.items()},
         "memory_gb": memory,

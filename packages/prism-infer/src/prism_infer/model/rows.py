@@ -67,9 +67,10 @@ def head_inputs(model: PreTrainedModel) -> Iterator[list[Tensor]]:
 
     def note(_module: Any, inputs: tuple[Tensor, ...]) -> Tensor:
         seen.append(inputs[0])
-        return inputs[0][:, -1:]
+        return inputs[0][:, -1:].detach()
 
-    with model.get_output_embeddings().register_forward_pre_hook(note):
+    # Before ZeRO-3's own hook, which would expect a backward pass through the head.
+    with model.get_output_embeddings().register_forward_pre_hook(note, prepend=True):
         yield seen
 
 

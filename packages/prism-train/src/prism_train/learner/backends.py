@@ -42,7 +42,9 @@ class TorchBackend:
         self._cluster, self._max_norm = cluster, config.max_grad_norm or torch.inf
         self._parameters = trainable(module.to(cluster.device))
         # A text batch leaves out the vision part of a multimodal model, for one.
-        cluster.accelerator.ddp_handler.find_unused_parameters = not folds(module.get_submodule("model"))
+        model: Any = module.get_submodule("model")
+        multimodal = model.config.get_text_config() is not model.config
+        cluster.accelerator.ddp_handler.find_unused_parameters = multimodal or not folds(model)
         self.module = cluster.accelerator.prepare_model(module) if cluster.size > 1 else module
         self.optimizer = make_optimizer(parameter_groups(module), config, weight_decay=config.weight_decay)
         self.loss_scale = cluster.size
