@@ -221,3 +221,23 @@ def test_a_run_says_when_a_reward_falls_even_across_a_resume(base_model, tmp_pat
     (notice,) = [record.getMessage() for record in caplog.records if "has fallen" in record.msg]
     assert "'falls'" in notice and "update: frontier" in notice
     assert rows[0]["rewards/even/mean_at_default"] == pytest.approx(rows[0]["rewards/even/mean"])
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_rank": 0}, {"method": "blend"}, {"lora_rank": 0, "dtype": "bfloat16"}])
+def test_a_run_has_one_engine_whose_weights_stay_where_they_are(base_model, tmp_path, settings):
+    """CUDA graphs read fixed addresses."""
+    seen, runs_now = set(), []
+
+    def notes(completion_ids, **_):
+        engine = runs_now[0].sampler._engine
+        seen.add(
+            (engine, engine._runner._passes.pool.data_ptr(), *(p.data_ptr() for p in engine.policy.model.parameters()))
+        )
+        return low(completion_ids)
+
+    held_out = Dataset.from_dict({"prompt": ["longer than any that is trained on"]})
+    run = trainer(base_model, tmp_path, {"low": notes, "even": even}, eval_dataset=held_out, eval_steps=2, **settings)
+    runs_now.append(run)
+    run.train()
+    gaps = [row["sampler_logprob_gap"] for row in run.folder.metrics()]
+    assert len(seen) == 1 and max(gaps) < (0.1 if "dtype" in settings else 1e-4)

@@ -37,11 +37,11 @@ class Scheduler:
             yield Work(feeds, is_prefill=True)
 
     def fail(self, work: Work, error: Exception) -> list[Completion]:
-        """Free the rows, and return the completions that ended. New rows first get another try, one at a time."""
+        """Free the rows, and return the completions that ended. New rows first get another try, alone and afresh."""
         rows = [feed.row for feed in work.feeds]
         self._cache.forget()
         self._remove(rows)
-        if work.is_prefill and len(rows) > 1:
+        if work.is_prefill and not rows[0].alone:
             for row in reversed(rows):
                 row.alone = True
                 self.waiting.appendleft(row)

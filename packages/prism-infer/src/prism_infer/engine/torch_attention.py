@@ -43,24 +43,23 @@ class TorchAttention:
         if scoring.window not in self._plans:
             self._plans[scoring.window] = _Planner(self._ragged, query, key_heads, scoring.window).plan()
         batches, sources, absent = self._plans[scoring.window]
-        flat, outputs, sums = query.reshape(-1, size), [], []
+        flat, outputs, sums, parts = query.reshape(-1, size), [], [], sources.shape[0]
         for queries, slots, mask in batches:
-            gathered = entries.index_select(0, slots).view(len(mask), -1, 2, key_heads, size)
+            gathered = entries.index_select(0, slots).view(mask.shape[0], -1, 2, key_heads, size)
             key, value = gathered.permute(2, 0, 3, 1, 4).unbind()
-            own = flat.index_select(0, queries).view(len(mask), key_heads, -1, size)
+            own = flat.index_select(0, queries).view(mask.shape[0], key_heads, -1, size)
             output, log_sum = _attend(own, key, value, mask, scoring)
             outputs.append(output.reshape(-1, size))
             sums.append(log_sum)
-        if len(batches) == len(sources) == 1:
-            return outputs[0].index_select(0, sources[0]).view(query.shape)
-        parts = torch.cat(outputs).index_select(0, sources.flatten()).view(len(sources), -1, size)
-        if len(sources) == 1:
-            return parts.view(query.shape)
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if parts == 1:
+            return joined.index_select(0, sources[0]).view(query.shape)
+        of_stem, of_tail = joined.index_select(0, sources.flatten()).view(2, -1, size)
         log_sums = torch.cat([log_sum.flatten() for log_sum in sums])[sources]
         if absent is not None:
             log_sums.masked_fill_(absent, -torch.inf)
         share = (log_sums[1] - log_sums[0]).sigmoid_()
-        return torch.lerp(parts[0], parts[1], share[:, None].to(parts.dtype)).view(query.shape)
+        return torch.lerp(of_stem, of_tail, share[:, None].to(joined.dtype)).view(query.shape)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

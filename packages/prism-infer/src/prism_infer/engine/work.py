@@ -49,7 +49,7 @@ class Row:
             skip_special_tokens=sampling.skip_special_tokens,
             new_turn=request.new_turn,
         )
-        self.alone = False  # whether it failed in a batch, and gets a pass of its own
+        self.alone = False  # whether it has failed once, and gets a pass of its own
 
     @property
     def length(self) -> int:

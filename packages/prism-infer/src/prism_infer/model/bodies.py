@@ -76,7 +76,7 @@ class _LeanLayer:
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, gates: Sequence[Tensor], layout: Layout) -> Tensor:
         size, (query_heads, key_heads) = cos.shape[-1], self.heads
-        heads = self.qkv(self._norm(hidden, self.norms[0]), gates).view(len(hidden), -1, size)
+        heads = self.qkv(self._norm(hidden, self.norms[0]), gates).view(hidden.shape[0], -1, size)
         turning, value = heads.split_with_sizes([query_heads + key_heads, key_heads], 1)
         if self.head_norms:
             turning = torch.cat(list(map(self._norm, turning.split_with_sizes(self.heads, 1), self.head_norms)), 1)

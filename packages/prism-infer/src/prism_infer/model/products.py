@@ -11,6 +11,8 @@ from prism_infer.model.loading import copy_model
 
 Product = Callable[[Tensor], Tensor]  # [tokens,in] -> [tokens,out]
 
+_FEW_TOKENS = 4
+
 
 def _packs(weight: Tensor) -> bool:
     """Where a small product mostly spends its time rearranging the weight, which is better done once, in a copy."""
@@ -21,7 +23,17 @@ def product(weight: Tensor, bias: Tensor | None) -> Product:
     if _packs(weight):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 32)
         return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+    if weight.is_cpu and weight.dtype == torch.float32:
+        return lambda inputs: _float32_product(inputs, weight, bias)
     return lambda inputs: F.linear(inputs, weight, bias)
+
+
+def _float32_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For one request's lanes, MKL is a sixth faster with the weight on the left."""
+    if not 1 < inputs.shape[0] <= _FEW_TOKENS:
+        return F.linear(inputs, weight, bias)
+    output = torch.mm(weight, inputs.T).T.contiguous()
+    return output if bias is None else output.add_(bias)
 
 
 class _Prepacked(nn.Module):

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -91,7 +91,8 @@ def rows_forward(model: PreTrainedModel, groups: Sequence[Group], offsets: Tenso
     first, width = min(len(prompt) for prompt, _ in pairs) - 1, ids.shape[1]
 
     def between(start: int, end: int) -> Tensor:
-        with head_inputs(model) if head_form(model) else nullcontext([]) as hidden:
+        with ExitStack() as stack:
+            hidden = stack.enter_context(head_inputs(model)) if head_form(model) else []
             output = call_model(
                 model, ids[:, :end], shifts[:, :end], scales, use_cache=False, logits_to_keep=end - start
             )

@@ -64,8 +64,8 @@ class _Chunk(NamedTuple):
     weight: Tensor | None
 
     def in_lanes(self, gradient: Tensor) -> Tensor:
-        """A gradient in the mixed logits, as one in each lane's before any cap. -> [L,rows,V]."""
-        return gradient[None] if self.lane_slopes is None else self.lane_slopes * gradient
+        """A gradient in the mixed logits, as one in each lane's before any cap. -> [L·rows,V]."""
+        return gradient if self.lane_slopes is None else (self.lane_slopes * gradient).flatten(0, 1)
 
 
 class Head(nn.Module):
@@ -116,7 +116,8 @@ class Head(nn.Module):
             values.append(value)
             if needs_slope:
                 gradient = chunk.in_lanes(gradient)
-                slopes.append(gradient if chunk.weight is None else gradient.to(self.dtype) @ chunk.weight)
+                slope = gradient if chunk.weight is None else gradient.to(self.dtype) @ chunk.weight
+                slopes.append(slope.unflatten(0, (len(features), -1)))
         value = torch.cat(values)
         if taught:
             value = _HeadGradient.apply(self.weight, self.bias, value, self, features, factors, target, *taught)
@@ -156,7 +157,7 @@ class _HeadGradient(torch.autograd.Function):
         bias = None if head.bias is None else torch.zeros_like(head.bias, dtype=torch.float32)
         for chunk in head.chunks(features, factors):
             rows = chunk.rows
-            gradient = chunk.in_lanes(target(chunk.logprobs, rows)[1]).flatten(0, 1)
+            gradient = chunk.in_lanes(target(chunk.logprobs, rows)[1])
             scale = upstream[rows] * (head.form.scale / head.temperature)
             weight += gradient.to(head.dtype).T @ (part[:, rows] * scale[:, None]).flatten(0, 1).to(head.dtype)
             if bias is not None:

@@ -43,11 +43,16 @@ class Samples:
 class Sampler:
     """A completion's seed follows from its place in the whole step, not from the rank that draws it.
 
-    It keeps one engine for a learner's policies. `update_gb` is what that leaves of a GPU for the update.
+    It keeps one engine for all of a learner's policies.
+
+    Args:
+        longest_prompt: of all that it will be given.
+        update_gb: what the engine must leave of a GPU.
     """
 
     config: TrainConfig
     cluster: Cluster
+    longest_prompt: int = 0
     update_gb: float = 0.0
     _engine: Engine | None = None
 
@@ -91,27 +96,25 @@ class Sampler:
 
         def decode() -> list[Completion]:
             with cluster.interrupts.immediate():
-                return list(self._engine_for(policy, prompts).in_order(requests))
+                return list(self._engine_for(policy).in_order(requests))
 
         completions = [completion for part in cluster.together(decode) for completion in part]
         groups = [completions[start : start + count] for start in range(0, len(completions), count)]
         openings = [opened_thought(policy.vocabulary, prompts.ids(number)) for number in numbers]
         return Samples(prompts, numbers, coefficients, groups, openings)
 
-    def _engine_for(self, policy: Policy, prompts: Prompts) -> Engine:
-        """With room for the longest of `prompts`. Only held-out ones that are longer than any before need another."""
+    def _engine_for(self, policy: Policy) -> Engine:
         config, device, shape = self.config, self.cluster.device, policy.config
-        entries = prompts.longest + len(shape.branches) * (shape.prefix_length + config.max_completion_length)
-        if self._engine and self._engine.row_entries >= entries:
-            if self._engine.policy is not policy:
-                self._engine.refresh(policy)
-            return self._engine
-        self.release()
-        budget = config.kv_budget_gb
-        if budget is None and device.type == "cuda":
-            budget = max(free_gb(device) - self.update_gb, free_gb(device) / 5) / 2
-        rows = config.max_batch_size
-        self._engine = Engine(policy, row_entries=entries, max_batch_size=rows, kv_budget_gb=budget)
+        if self._engine is None:
+            entries = self.longest_prompt + len(shape.branches) * (shape.prefix_length + config.max_completion_length)
+            budget = config.kv_budget_gb
+            if budget is None and device.type == "cuda":
+                budget = max(free_gb(device) - self.update_gb, free_gb(device) / 5) / 2
+            self._engine = Engine(
+                policy, row_entries=entries, max_batch_size=config.max_batch_size, kv_budget_gb=budget
+            )
+        elif self._engine.policy is not policy:
+            self._engine.refresh(policy)
         return self._engine
 
 

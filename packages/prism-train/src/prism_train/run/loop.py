@@ -119,7 +119,7 @@ class Loop(ABC):
 
     def encode(self, dataset: Dataset) -> Prompts:
         config = self.config
-        return Prompts(
+        prompts = Prompts(
             dataset,
             self.tokenizer,
             max_length=prompt_limit(
@@ -129,6 +129,8 @@ class Loop(ABC):
             tools_column=config.tools_column,
             today=self.started,
         )
+        self.sampler.longest_prompt = max(self.sampler.longest_prompt, prompts.longest)
+        return prompts
 
     def load_base(self, source: Location, rewards: Sequence[str] | None = None, **options: Any) -> Policy:
         """An untrained policy, with the model loaded as the run's last checkpoint had it."""
