@@ -43,7 +43,8 @@ def test_a_kernel_that_cannot_run_leaves_the_torch_path(caplog):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "key_heads", "group", "size", "cap"), [("bf16", 2, 8, 128, None), ("bf16", 4, 2, 256, 50.0)]
+    ("dtype", "key_heads", "group", "size", "cap"),
+    [("bf16", 2, 8, 128, None), ("bf16", 4, 2, 256, 50.0), ("fp32", 2, 7, 64, None)],
 )
 def test_the_kernels_compile_for_sm_90(dtype, key_heads, group, size, cap, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget

@@ -3,6 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from blends import make_blend
 from servers import serve
 from tiny import make_policy, scripted_policy
 
@@ -46,6 +47,19 @@ def test_moving_a_slider_changes_that_reply(page, tmp_path):
     assert stretched[0] == make_policy().generate(["hi"], {"a": 0, "b": 1}, strength=4, max_new_tokens=16)[0].text
     assert stretched[0] != moved[0]
     assert all(url.startswith(server.url) for url in requested)
+
+
+def test_a_blend_has_a_slider_for_each_reward_that_is_not_always_on(page, tmp_path):
+    policy = make_blend()
+    policy.config = policy.config.model_copy(update={"always_on": {"format": 0.25}})
+    policy.save_pretrained(tmp_path)
+    with serve(tmp_path) as server:
+        page.goto(server.url)
+        expect(page.locator(".pane").first.locator(".sliders span")).to_have_text(["a", "b", "c", "strength"])
+        expect(page.locator("#explain")).to_be_disabled()
+        page.fill("#max-tokens", "16")
+        left, right = replies(page, page.locator("#generate").click)
+    assert left != right
 
 
 def test_html_stays_text_behind_an_api_key(page, tmp_path):

@@ -95,6 +95,15 @@ def test_layers_that_have_only_the_shared_adapter_keep_it(tmp_path, kind, target
     assert plain_logprobs(model, prompt, reply).tolist() == expected
 
 
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", ["qwen2_moe", "deepseek_v3", "gpt2"])
+def test_a_fully_trained_blend_exports_whatever_its_layers_are_called(tmp_path, kind):
+    run = trained(save_family(tmp_path / "base", kind), tmp_path / "run", lora_rank=0, learning_rate=1e-3)
+    export(run, tmp_path / "out", weights=WEIGHTS)
+    prompt, reply, expected = sample(run, WEIGHTS)
+    assert plain_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), prompt, reply).tolist() == expected
+
+
 def test_a_model_is_written_in_the_precision_that_it_trained_in(base_model, tmp_path):
     run = trained(base_model, tmp_path / "run", dtype="bfloat16")
     for dtype, wanted in ((None, torch.bfloat16), ("float32", torch.float32)):
