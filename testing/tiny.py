@@ -46,6 +46,7 @@ ARCHITECTURES = {
         "attn_logit_softcapping": 0.5,
     },
     "granite": {**SIZES, "logits_scaling": 4.0},
+    "gpt_oss": {**SIZES, "head_dim": 8, "sliding_window": 6, "num_local_experts": 2, "num_experts_per_tok": 2},
     "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4},  # which gets plain rows
 }
 
@@ -66,7 +67,7 @@ def make_model(kind="llama", **overrides):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(kind, **{**ids, **ARCHITECTURES[kind], **overrides}),
-        attn_implementation="eager" if kind == "gemma2" else "sdpa",
+        attn_implementation="eager" if kind in ("gemma2", "gpt_oss") else "sdpa",
     )
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):

@@ -53,9 +53,9 @@ def test_the_kernels_compile_for_sm_90(dtype, key_heads, group, size, cap, tmp_p
     from prism_infer.engine import kernels
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    types = dict.fromkeys(["query_ptr", "entries_ptr", "merged_ptr"], f"*{dtype}")
+    types = dict.fromkeys(["query_ptr", "entries_ptr", "merged_ptr", "sinks_ptr"], f"*{dtype}")
     types |= {"outputs_ptr": "*fp32", "sums_ptr": "*fp32", "scale": "fp32"}
-    fixed = kernels.constants(key_heads, group, size, cap) | {"MOST": 2 * kernels.MAX_SPLITS}
+    fixed = kernels.constants(key_heads, group, size, cap) | {"MOST": 2 * kernels.MAX_SPLITS, "SINKS": 8 if cap else 0}
     for kernel in (kernels.attend_tile, kernels.merge_pieces):
         signature = {
             name: "constexpr" if name in fixed else types.get(name, "*i64" if name.endswith("_ptr") else "i32")

@@ -4,11 +4,13 @@ from statistics import fmean, stdev
 import pytest
 from datasets import Dataset
 
-from prism_infer import Policy, PrismError
+from prism_infer import Policy, PrismError, Sampling
 from prism_rewards import tool_length
 from prism_train import evaluate
 from prism_train.cli import main
+from prism_train.rollout.trial import Decoder, try_policy
 from runs import DATA, even, low, train
+from tiny import make_policy
 
 HELD_OUT = Dataset.from_dict({"prompt": ["f", "gg", "hhh", "ii i"]})
 
@@ -92,3 +94,12 @@ def test_a_run_that_names_a_built_in_reward_by_its_former_module_still_opens(bas
     assert '"tool_length"' in record
     (tmp_path / "run.json").write_text(record.replace('"tool_length"', '"prism_rewards.tools:tool_length"'))
     assert evaluate(tmp_path / "policy", limit=2)[0].rewards["long"].count == 2
+
+
+def test_trials_of_one_decoder_compute_a_prompts_stem_once():
+    decoder, rows = Decoder(make_policy(), max_batch_size=2), {n: {"prompt": f"{n}" + "x" * 90} for n in range(9)}
+    first = try_policy(decoder, rows, {}, Sampling(max_new_tokens=1), weights={"a": 1, "b": 0})
+    counts = []
+    decoder.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: counts.append(len(out)))
+    try_policy(decoder, rows, {}, Sampling(max_new_tokens=1), weights={"a": 1, "b": 1})
+    assert len(first[0].prompt_ids) > 90 and sum(counts) == 9 * 3 * 3  # each one's prefix, in three lanes

@@ -33,6 +33,7 @@ RULES = ["branch", "frontier"]
         ("gpt2", {"lora_rank": 4, "gradient_checkpointing": True}),
         ("gemma2", {"gradient_checkpointing": True}),
         ("granite", {}),
+        ("gpt_oss", {"learning_rate": 0.02}),
         ("falcon", {"gradient_checkpointing": True}),
     ],
 )

@@ -1,9 +1,11 @@
 """Lending out the blocks of the KV pool, and finding those that already hold the opening of a prompt."""
 
 import hashlib
+import math
 from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 BLOCK = 16  # entries
 SCRATCH = 0  # the block that nobody gets, where padding is written
@@ -11,6 +13,25 @@ SCRATCH = 0  # the block that nobody gets, where padding is written
 
 def blocks_for(entries: int) -> int:
     return (entries + BLOCK - 1) // BLOCK
+
+
+class PoolSize(NamedTuple):
+    """Room for `rows` of up to `row_entries` each and some to spare, unless that is over `most_entries`."""
+
+    rows: int
+    row_entries: int
+    spare_entries: int = 0
+    most_entries: float = math.inf
+
+    @property
+    def row_blocks(self) -> int:
+        return blocks_for(self.row_entries) + 1  # a stem and a tail may each end inside a block
+
+    @property
+    def blocks(self) -> int:
+        """With the scratch block. One row always fits."""
+        wanted = self.rows * self.row_blocks + blocks_for(self.spare_entries)
+        return 1 + int(min(wanted, max(self.row_blocks, self.most_entries / BLOCK)))
 
 
 def names_of(ids: Sequence[int], scales: Sequence[float]) -> list[bytes]:

@@ -8,6 +8,7 @@ from itertools import islice
 
 import torch
 
+from prism_infer.engine.blocks import PoolSize
 from prism_infer.engine.budget import rows_in_budget
 from prism_infer.engine.checks import check_request
 from prism_infer.engine.paged_runner import PagedRunner
@@ -30,6 +31,7 @@ class Engine:
         row_entries: the most KV entries that one request may need (`Request.cache_entries`).
         max_batch_size: requests decoded at once; fewer while the budget has no room for more. The rest wait.
         kv_budget_gb: by default half of a GPU's free memory, or 4 on a CPU.
+        spare_entries: room for the stems of earlier requests besides, as far as the budget allows.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Engine:
         row_entries: int,
         max_batch_size: int = DEFAULT_BATCH_SIZE,
         kv_budget_gb: float | None = None,
+        spare_entries: int = 0,
     ) -> None:
         if max_batch_size < 1:
             raise PrismError(f"max_batch_size must be 1 or more, got {max_batch_size}")
@@ -46,10 +49,9 @@ class Engine:
         fitting = rows_in_budget(policy, row_entries, kv_budget_gb)
         self.longest_rows = int(min(max_batch_size, fitting))  # how many of the largest size fit at once
         if folds(policy.model):
-            self.max_rows, shortcuts = max_batch_size, shortcuts_for(policy)
-            self._runner: Runner = PagedRunner(
-                policy, shortcuts, rows=max_batch_size, row_entries=row_entries, fitting=fitting
-            )
+            self.max_rows = max_batch_size
+            room = PoolSize(max_batch_size, row_entries, spare_entries, most_entries=fitting * row_entries)
+            self._runner: Runner = PagedRunner(policy, shortcuts_for(policy), room)
         else:
             self.max_rows, self._runner = self.longest_rows, RowsRunner(policy)
         self._scheduler = Scheduler(self._runner.cache, self.max_rows)

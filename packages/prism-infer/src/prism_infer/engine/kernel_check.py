@@ -19,7 +19,7 @@ _GROUPS = [
 
 
 def kernel_error(device: torch.device, dtype: torch.dtype, *, heads: tuple[int, int], size: int) -> float:
-    """The largest gap to the reference in float32, with and without a window and a cap. Values are of order 1."""
+    """The largest gap to the reference in float32, with and without a window, cap and sinks. Values are near 1."""
     from prism_infer.engine.kernels import KernelAttention, tiles_of
 
     ragged, random = _ragged(), torch.Generator().manual_seed(0)
@@ -31,9 +31,10 @@ def kernel_error(device: torch.device, dtype: torch.dtype, *, heads: tuple[int, 
     query, entries = query.to(device, dtype)[:, : heads[0]], entries.to(device, dtype)
     tables = (tiles_of(ragged.spans, heads[0] // heads[1]), ragged.table, tokens.position, tokens.lane)
     kernel, reference = KernelAttention(*(torch.tensor(x, device=device) for x in tables)), TorchAttention(ragged)
+    sinks = torch.randn(heads[0], generator=random).to(device)
     gaps = [
         (kernel(query, entries, scoring) - reference(query.float(), entries.float(), scoring)).abs().max()
-        for scoring in (Scoring(size**-0.5), Scoring(size**-0.5, window=30, cap=1.5))
+        for scoring in (Scoring(size**-0.5), Scoring(size**-0.5, 30, 1.5, sinks))
     ]
     return torch.stack(gaps).max().item()
 

@@ -81,14 +81,19 @@ def attend_tile(
 
 @triton.jit(do_not_specialize=["pieces"])
 def merge_pieces(
-    outputs_ptr, sums_ptr, merged_ptr, pieces, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, MOST: tl.constexpr
-):
+    outputs_ptr, sums_ptr, sinks_ptr, merged_ptr, pieces,
+    SINKS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, MOST: tl.constexpr,
+):  # fmt: skip
     row, piece, column = tl.program_id(0).to(tl.int64), tl.arange(0, MOST), tl.arange(0, PADDED_SIZE)
     sums = tl.load(sums_ptr + row * pieces + piece, piece < pieces, other=-float("inf"))
     written = (sums != -float("inf"))[:, None] & (column[None, :] < SIZE)
     outputs = tl.load(outputs_ptr + (row * pieces + piece)[:, None] * SIZE + column[None, :], written, other=0.0)
-    weights = tl.exp(sums - tl.maximum(tl.max(sums), -1e30))
-    merged = tl.sum(outputs * weights[:, None], 0) / tl.maximum(tl.sum(weights), 1e-30)  # padding gets 0
+    largest = tl.maximum(tl.max(sums), -1e30)
+    weights = tl.exp(sums - largest)
+    total = tl.maximum(tl.sum(weights), 1e-30)  # so that padding gets 0
+    if SINKS > 0:
+        total += tl.exp(tl.minimum(tl.load(sinks_ptr + row % SINKS).to(tl.float32) - largest, 80.0))
+    merged = tl.sum(outputs * weights[:, None], 0) / total
     tl.store(merged_ptr + row * SIZE + column, merged.to(merged_ptr.dtype.element_ty), column < SIZE)
 
 
@@ -137,5 +142,8 @@ class KernelAttention:
             **fixed,
             num_stages=2 if query.itemsize == 2 else 1,
         )
-        merge_pieces[tokens * heads,](outputs, sums, merged, 2 * splits, size, fixed["PADDED_SIZE"], 2 * MAX_SPLITS)
+        sinks, count = (sums, 0) if scoring.sinks is None else (scoring.sinks, heads)  # without any, it reads none
+        merge_pieces[tokens * heads,](
+            outputs, sums, sinks, merged, 2 * splits, count, size, fixed["PADDED_SIZE"], 2 * MAX_SPLITS
+        )
         return merged

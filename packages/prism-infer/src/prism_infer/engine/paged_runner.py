@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from prism_infer.engine.blocks import BLOCK, blocks_for
+from prism_infer.engine.blocks import BLOCK, PoolSize
 from prism_infer.engine.graphs import Capture, Graphs, Inputs, padded_size
 from prism_infer.engine.paged_cache import PagedCache
 from prism_infer.engine.ragged import Ragged, flatten
@@ -70,27 +70,16 @@ class _Passes:
 
 
 class PagedRunner(Runner):
-    """Args:
-    rows, row_entries: the most that run at once, and the most that one needs.
-    fitting: for how many such rows the pool has room. Rows that are shorter or share a stem go further.
-    """
-
     cache: PagedCache
 
-    def __init__(
-        self, policy: PolicyWeights, shortcuts: Shortcuts, *, rows: int, row_entries: int, fitting: float
-    ) -> None:
+    def __init__(self, policy: PolicyWeights, shortcuts: Shortcuts, size: PoolSize) -> None:
         super().__init__(policy)
-        self._shortcuts, self._device, self._rows = shortcuts, policy.model.device, rows
-        row_blocks = blocks_for(row_entries) + 1  # a stem and a tail may each end inside a block
-        self._blocks = 1 + (
-            rows * row_blocks if fitting >= rows else int(max(row_blocks, fitting * row_entries / BLOCK))
-        )
-        self._passes = _Passes(policy, self._body_of(policy), self._blocks)
+        self._shortcuts, self._device, self._size = shortcuts, policy.model.device, size
+        self._passes = _Passes(policy, self._body_of(policy), self._size.blocks)
         self._group = policy.model.config.get_text_config().num_attention_heads // kv_shape(policy.model)[1]
         self._graphs = None
         if shortcuts.graphs:
-            table = torch.zeros(rows * row_blocks, dtype=torch.long, device=self._device)
+            table = torch.zeros(size.rows * size.row_blocks, dtype=torch.long, device=self._device)
             self._graphs = Graphs(self._passes.run_kernel, shortcuts.graphs(), table, len(self._config.blended))
         self._take_ends(policy)
         self.clear()
@@ -106,12 +95,13 @@ class PagedRunner(Runner):
 
     def clear(self) -> None:
         pass_tokens = PASS_TOKENS["cpu" if self._device.type == "cpu" else "gpu"]
-        self.cache = PagedCache(self._blocks, self._config.prefix_length, pass_tokens)
+        self.cache = PagedCache(self._size.blocks, self._config.prefix_length, pass_tokens)
 
     def warm_up(self) -> None:
-        with torch.cuda.device_of(self._passes.pool):
-            for tokens in range(self._rows * len(self._config.branches), 0, -1) if self._graphs else ():
-                self._graphs.prepare(padded_size(tokens))  # type: ignore[union-attr]
+        if self._graphs:
+            with torch.cuda.device_of(self._passes.pool):
+                for tokens in range(self._size.rows * len(self._config.branches), 0, -1):  # the largest makes the room
+                    self._graphs.prepare(padded_size(tokens))
 
     def features(self, work: Work) -> Tensor:
         ragged, pool = flatten(work, self.cache.leases, self._config.prefix_length), self._passes.pool

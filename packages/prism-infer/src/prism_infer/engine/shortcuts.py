@@ -5,6 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
+from prism_infer.engine.blocks import PoolSize
 from prism_infer.engine.checks import usable_length
 from prism_infer.engine.graphs import CudaCapture
 from prism_infer.engine.kernel_check import kernel_error
@@ -85,7 +86,7 @@ def trial_features(policy: PolicyWeights, shortcuts: Shortcuts, long: int) -> Te
         Request(tuple(ids[-2:]), config.coefficients(), sampling)
     ]
     entries = max(request.cache_entries(config) for request in requests)
-    runner = PagedRunner(policy, shortcuts, rows=3, row_entries=entries, fitting=3)
+    runner = PagedRunner(policy, shortcuts, PoolSize(len(requests), entries))
     scheduler, features = Scheduler(runner.cache, 3), []
     scheduler.waiting += [Row(request, policy) for request in requests]
     while scheduler.waiting or scheduler.running:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from prism_infer.engine.ragged import TAIL, Ragged, Span, Token, slots_at
-from prism_infer.model.attention import Scoring, additive_mask, attend_plainly
+from prism_infer.model.attention import Scoring, additive_mask, attend_plainly, with_sinks
 
 _GATHERED_ENTRIES = 8192  # at once on a CPU, which then stay in its cache
 _FEW = 64  # spans with up to this many keys, or queries, are alike enough to batch
@@ -52,14 +52,13 @@ class TorchAttention:
             outputs.append(output.reshape(-1, size))
             sums.append(log_sum)
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if parts == 1:
-            return joined.index_select(0, sources[0]).view(query.shape)
-        of_stem, of_tail = joined.index_select(0, sources.flatten()).view(2, -1, size)
+        output = joined.index_select(0, sources.flatten()).view(parts, *query.shape)
+        if parts == 1 and scoring.sinks is None:
+            return output[0]
         log_sums = torch.cat([log_sum.flatten() for log_sum in sums])[sources]
-        if absent is not None:
-            log_sums.masked_fill_(absent, -torch.inf)
-        share = (log_sums[1] - log_sums[0]).sigmoid_()
-        return torch.lerp(of_stem, of_tail, share[:, None].to(joined.dtype)).view(query.shape)
+        log_sums = (log_sums if absent is None else log_sums.masked_fill_(absent, -torch.inf)).view(output.shape[:3])
+        merged = torch.lerp(output[0], output[-1], (log_sums[-1] - log_sums[0]).sigmoid_()[..., None].to(output.dtype))
+        return merged if scoring.sinks is None else with_sinks(merged, log_sums.logsumexp(0), scoring.sinks)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor]:

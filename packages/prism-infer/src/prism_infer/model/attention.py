@@ -3,21 +3,31 @@
 from typing import Any, NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 IMPLEMENTATION = "prism"
-_UNSUPPORTED = ("s_aux", "position_bias", "head_mask")
+_UNSUPPORTED = ("position_bias", "head_mask")
 
 
 class Scoring(NamedTuple):
-    """How a layer scores keys: cap·tanh(scale·q·k / cap), among the last `window` positions."""
+    """How a layer scores keys: cap·tanh(scale·q·k / cap), among the last `window` positions.
+
+    `sinks` has a further score for each head, of a key whose value is zero.
+    """
 
     scale: float
     window: int | None = None
     cap: float | None = None
+    sinks: Tensor | None = None
+
+    @property
+    def fuses(self) -> bool:
+        """Whether SDPA can do it, given a mask."""
+        return not self.cap and self.sinks is None
 
 
 class Layout(Protocol):
@@ -40,7 +50,7 @@ def attend_plainly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scor
         mask: additive, [rows,1,queries,keys].
 
     Returns:
-        The output, and the log-sum-exp of each query's scores [rows,heads,queries].
+        The output, and the log-sum-exp of each query's scores [rows,heads,queries], both without any sinks.
     """
     grouped = query.float().unflatten(1, (key.shape[1], -1))
     scores = torch.einsum("rhgqd,rhkd->rhgqk", grouped * scoring.scale, key.float())
@@ -48,7 +58,12 @@ def attend_plainly(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scor
         scores = scoring.cap * (scores / scoring.cap).tanh()
     scores = scores + mask[:, :, None]
     output = torch.einsum("rhgqk,rhkd->rhgqd", scores.softmax(-1), value.float())
-    return output.flatten(1, 2).to(query.dtype), scores.detach().logsumexp(-1).flatten(1, 2)
+    return output.flatten(1, 2).to(query.dtype), scores.logsumexp(-1).flatten(1, 2)
+
+
+def with_sinks(output: Tensor, log_sums: Tensor, sinks: Tensor | None) -> Tensor:
+    """Outputs [...,heads,d], less the weight that goes to the sinks [heads]."""
+    return output if sinks is None else output * (log_sums - sinks).sigmoid()[..., None].to(output.dtype)
 
 
 def _attention(
@@ -62,20 +77,23 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    scoring = Scoring(scale, options.get("sliding_window") or None, options.get("softcap"))
+    scoring = Scoring(scale, options.get("sliding_window") or None, options.get("softcap"), options.get("s_aux"))
     if prism_layout is not None:
         if extras := [name for name in _UNSUPPORTED if options.get(name) is not None]:
             raise NotImplementedError(f"a layout has no {extras[0]}")
         layer: Any = module.layer_idx
         query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
-        return prism_layout.attend(layer, query, key, value, scoring)[None], None
-    if not scoring.cap:
+        if (size := value.shape[-1]) < key.shape[-1]:  # so that the pool has one shape
+            value = F.pad(value, (0, key.shape[-1] - size))
+        return prism_layout.attend(layer, query, key, value, scoring)[None, ..., :size], None
+    if scoring.fuses:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if attention_mask is None:  # which stands for SDPA's causal mask
         attention_mask = query.new_ones(1, 1, query.shape[2], key.shape[2], dtype=torch.bool)
         attention_mask = attention_mask.tril() if query.shape[2] > 1 else attention_mask
     mask = additive_mask(attention_mask, torch.float32) if attention_mask.dtype == torch.bool else attention_mask
-    return attend_plainly(query, key, value, mask, scoring)[0].transpose(1, 2).contiguous(), None
+    output, log_sums = (x.transpose(1, 2) for x in attend_plainly(query, key, value, mask, scoring))
+    return with_sinks(output, log_sums, scoring.sinks).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

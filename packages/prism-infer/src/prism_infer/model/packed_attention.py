@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from prism_infer.model.attention import Scoring, additive_mask, attend_plainly
+from prism_infer.model.attention import Scoring, additive_mask, attend_plainly, with_sinks
 from prism_infer.model.packing import PROMPT, Packing, Place
 
 ROW_QUERIES = 512
@@ -38,14 +38,14 @@ class _Block:
 
 
 class Attention:
-    """For the queries of the stems, or of the tails, in all layers that have one `scoring`."""
+    """For the queries of the stems, or of the tails, in all layers that have the window and the kind of `scoring`."""
 
     def __init__(self, packing: Packing, scoring: Scoring, *, of_stems: bool) -> None:
-        self._packing, self._scoring, self._first = packing, scoring, 0 if of_stems else packing.stem_count
+        self._packing, self._window, self._first = packing, scoring.window, 0 if of_stems else packing.stem_count
         longest = max(len(place.stem) for place in packing.places)
-        self._causal = of_stems and not scoring.cap and longest <= (scoring.window or longest)  # which needs no mask
+        self._causal = of_stems and scoring.fuses and longest <= (scoring.window or longest)  # which needs no mask
         rows = [row for place in packing.places for row in (self._stem_rows if of_stems else self._tail_rows)(place)]
-        most = MASK_ENTRIES["cpu" if packing.ids.is_cpu else "gpu"] // (8 if scoring.cap else 1)
+        most = MASK_ENTRIES["cpu" if packing.ids.is_cpu else "gpu"] // (1 if scoring.fuses else 8)
         batches = list(_batched(rows, np.inf if self._causal else most))
         queries = [_padded([row.queries for row in batch]) for batch in batches]
         keys = [_padded([row.keys for row in batch]) for batch in batches]
@@ -54,27 +54,29 @@ class Attention:
         order = np.concatenate([block.ravel() for block in queries])
         self._outputs = self._on_device(order.argsort()[(order == _PADDING).sum() :])
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         """From its own queries and the keys of all tokens up to them, [tokens,heads,d] each."""
+        inputs = (query, key, value, scoring)
         outputs = [
-            self._attend(block, query, key, value)
+            self._attend(block, *inputs)
             if self._small or not torch.is_grad_enabled()
-            else checkpoint(self._attend, block, query, key, value, use_reentrant=False, preserve_rng_state=False)
+            else checkpoint(self._attend, block, *inputs, use_reentrant=False, preserve_rng_state=False)
             for block in self._blocks
         ]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs)).index_select(0, self._outputs)
 
-    def _attend(self, block: _Block, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _attend(self, block: _Block, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         mask = block.mask if self._causal or block.mask is not None else additive_mask(self.visible(block), query.dtype)
         block.mask = mask if self._small else None
         query, key, value = _rows(query, block.queries - self._first), _rows(key, block.keys), _rows(value, block.keys)
         with torch.autocast("cpu" if query.is_cpu else "cuda", enabled=False):
-            if mask is not None and self._scoring.cap:
-                return attend_plainly(query, key, value, mask, self._scoring)[0].transpose(1, 2).flatten(0, 1)
+            if mask is not None and not scoring.fuses:
+                output, log_sums = (x.transpose(1, 2) for x in attend_plainly(query, key, value, mask, scoring))
+                return with_sinks(output, log_sums, scoring.sinks).flatten(0, 1)
             if not query.is_cpu:  # the memory-efficient kernel, the one that takes masks, has no grouped heads
                 key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
             output = F.scaled_dot_product_attention(
-                query, key, value, mask, is_causal=self._causal, scale=self._scoring.scale, enable_gqa=query.is_cpu
+                query, key, value, mask, is_causal=self._causal, scale=scoring.scale, enable_gqa=query.is_cpu
             )
         return output.transpose(1, 2).flatten(0, 1)
 
@@ -84,8 +86,8 @@ class Attention:
         query, key = block.queries[:, :, None], block.keys[:, None, :]
         visible = ((owners[key] == PROMPT) | (owners[key] == owners[query])) & (key != _PADDING)
         visible &= positions[key] <= positions[query]
-        if self._scoring.window:
-            visible &= positions[key] > positions[query] - self._scoring.window
+        if self._window:
+            visible &= positions[key] > positions[query] - self._window
         return visible[:, None]
 
     def _stem_rows(self, place: Place) -> Iterator[_Row]:
@@ -110,7 +112,7 @@ class Attention:
 
     def _row(self, queries: range, *keys: range) -> _Row:
         indices, positions = np.concatenate([np.arange(k.start, k.stop) for k in keys]), self._packing.host_positions
-        if window := self._scoring.window:
+        if window := self._window:
             indices = indices[positions[indices] > positions[queries.start : queries.stop].min() - window]
         return _Row(queries, indices)
 

@@ -24,7 +24,7 @@ class _PackedLayout:
     keep: bool
     training: bool
     kept: KeysValues = field(default_factory=dict)
-    attentions: dict[tuple[Scoring, bool], Attention] = field(default_factory=dict)
+    attentions: dict[tuple[int | None, bool, bool], Attention] = field(default_factory=dict)
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         packing, branches, dtype = self.packing, self.branches, value.dtype
@@ -44,16 +44,17 @@ class _PackedLayout:
             stem_key, stem_value = stem[1:] if self.given_stems is None else self.given_stems[layer]
             key = torch.cat([stem_key.repeat(1, branches, 1), key])
             value = torch.cat([stem_value.repeat(1, branches, 1), value])
-        output = self._attention(scoring, of_stems=False)(query, key, value)
+        in_branches = scoring if scoring.sinks is None else scoring._replace(sinks=scoring.sinks.repeat(branches))
+        output = self._attention(scoring, of_stems=False)(query, key, value, in_branches)
         output = output.unflatten(1, (branches, -1)).transpose(0, 1).flatten(0, 1)
         if sizes[0]:
-            output = torch.cat([self._attention(scoring, of_stems=True)(*stem), output])
+            output = torch.cat([self._attention(scoring, of_stems=True)(stem[0], stem[1], stem[2], scoring), output])
         return output.to(dtype)
 
     def _attention(self, scoring: Scoring, *, of_stems: bool) -> Attention:
-        if (scoring, of_stems) not in self.attentions:
-            self.attentions[scoring, of_stems] = Attention(self.packing, scoring, of_stems=of_stems)
-        return self.attentions[scoring, of_stems]
+        if (kind := (scoring.window, scoring.fuses, of_stems)) not in self.attentions:
+            self.attentions[kind] = Attention(self.packing, scoring, of_stems=of_stems)
+        return self.attentions[kind]
 
 
 def packed_forward(

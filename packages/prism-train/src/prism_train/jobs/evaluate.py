@@ -16,7 +16,7 @@ from prism_rewards import RewardSpec, load_reward
 from prism_train.data.prompts import Prompts
 from prism_train.display.estimates import Estimate
 from prism_train.jobs.any_model import is_policy, load_any
-from prism_train.rollout.trial import Trial, try_policy
+from prism_train.rollout.trial import Decoder, Trial, try_policy
 from prism_train.run.saved import SavedRun
 from prism_train.run.side_by_side import shared_prompts, shared_rewards, shared_sampling, warn_of_overlap
 
@@ -85,14 +85,15 @@ def evaluate(
         prompts = Prompts.for_policy(table, policy, sampling.max_new_tokens)
         rows = prompts.repeated(prompts.sample(limit), samples)
         warn_of_overlap(source, runs[source], [row["prompt"] for _, row in rows[::samples]])
+        decoder = Decoder(policy)
         for steering in tried:
-            trials = try_policy(policy, rows, scorers, sampling, progress=progress, **steering)
+            trials = try_policy(decoder, rows, scorers, sampling, progress=progress, **steering)
             results.append(
                 summarise(source, steering.get("weights"), trials, results[0].trials if results else trials, samples)
             )
             if out is not None:
                 _write(Path(out), results)
-        del policy  # before the next one loads
+        del policy, decoder  # before the next one loads
     return results
 
 

@@ -1,11 +1,11 @@
 """Sampling a finished policy on some rows and scoring the replies, for evaluation, tuning and reports."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from prism_infer import Completion, Policy, Sampling
+from prism_infer import Completion, Engine, Policy, Request, Sampling
 from prism_infer.internal import DEFAULT_BATCH_SIZE, PerPrompt, Weights, opened_thought
 from prism_rewards import Reward, score
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
@@ -25,8 +25,27 @@ class Trial:
     rewards: dict[str, float | None]
 
 
+@dataclass
+class Decoder:
+    """A policy with an engine that lasts from trial to trial, so that they share its graphs and its prompts' stems."""
+
+    policy: Policy
+    max_batch_size: int = DEFAULT_BATCH_SIZE
+    _engine: Engine | None = None
+
+    def in_order(self, requests: Sequence[Request]) -> Iterator[Completion]:
+        config, prompts = self.policy.config, {request.prompt_ids for request in requests}
+        tail = config.prefix_length + max(request.sampling.max_new_tokens for request in requests)
+        entries, rows = max(map(len, prompts)) + len(config.branches) * tail, min(self.max_batch_size, len(requests))
+        if self._engine is None or self._engine.row_entries < entries or self._engine.max_rows < rows:
+            self._engine = None  # its memory first
+            spare = sum(map(len, prompts))
+            self._engine = Engine(self.policy, row_entries=entries, max_batch_size=rows, spare_entries=spare)
+        return self._engine.in_order(requests)
+
+
 def try_policy(
-    policy: Policy,
+    source: Policy | Decoder,
     rows: Mapping[int, Row] | Sequence[tuple[int, Row]],
     rewards: Mapping[str, Reward],
     sampling: Sampling,
@@ -39,7 +58,8 @@ def try_policy(
     progress: bool = False,
 ) -> list[Trial]:
     """One reply per row. Rows come with their numbers in the data set, which errors cite."""
-    items = list(rows.items() if isinstance(rows, Mapping) else rows)
+    decoder = source if isinstance(source, Decoder) else Decoder(source, max_batch_size)
+    policy, items = decoder.policy, list(rows.items() if isinstance(rows, Mapping) else rows)
     requests = policy.requests(
         [row["prompt"] for _, row in items],
         dataclasses.replace(sampling, skip_special_tokens=False),  # rewards see all that was generated
@@ -51,7 +71,7 @@ def try_policy(
     openings = [opened_thought(policy.vocabulary, request.prompt_ids) for request in requests]
     with progress_bar(show=progress) as bar:
         task, completions = bar.add_task("generate", total=len(requests), status=""), []
-        for completion in policy.engine_for(requests, max_batch_size=max_batch_size).in_order(requests):
+        for completion in decoder.in_order(requests):
             completions.append(completion)
             bar.advance(task)
     trials = []

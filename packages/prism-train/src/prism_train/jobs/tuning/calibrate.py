@@ -14,7 +14,7 @@ from prism_train.display.estimates import Estimate
 from prism_train.jobs.evaluate import summarise
 from prism_train.jobs.tuning.search import DEFAULT_BUDGET
 from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, strengths
-from prism_train.rollout.trial import try_policy
+from prism_train.rollout.trial import Decoder, try_policy
 from prism_train.run.folder import EVAL_PROMPTS
 from prism_train.run.saved import SavedRun
 
@@ -82,12 +82,13 @@ def calibrate(
     numbers = prompts.sample(budget // most_tries)
     samples = budget // most_tries // len(numbers)
     rows = prompts.repeated(numbers, samples)
-    usual = try_policy(loaded, rows, scorers, sampling, progress=progress)
+    decoder = Decoder(loaded)
+    usual = try_policy(decoder, rows, scorers, sampling, progress=progress)
 
     def try_end(name: str, strength: float) -> End:
         weights = loaded.config.all_on(name)
         scorer = {name: scorers[name]}
-        trials = try_policy(loaded, rows, scorer, sampling, weights=weights, strength=strength, progress=progress)
+        trials = try_policy(decoder, rows, scorer, sampling, weights=weights, strength=strength, progress=progress)
         result = summarise(str(policy), weights, trials, usual, samples)
         return End(name, strength, result.gains[name], result.length.mean, trials[0].completion.text)
 

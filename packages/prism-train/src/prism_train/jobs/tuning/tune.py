@@ -18,7 +18,7 @@ from prism_train.jobs.tuning.front import draw_front
 from prism_train.jobs.tuning.goal import Goal
 from prism_train.jobs.tuning.search import DEFAULT_BUDGET, MIN_BUDGET, Outcome, Roll, search
 from prism_train.jobs.tuning.space import DEFAULT_MAX_STRENGTH, Space, strengths
-from prism_train.rollout.trial import try_policy
+from prism_train.rollout.trial import Decoder, try_policy
 from prism_train.run.folder import EVAL_PROMPTS
 from prism_train.run.saved import SavedRun
 
@@ -30,9 +30,11 @@ def roller(
     sampling: Sampling,
     progress: bool = False,
 ) -> Roll:
+    decoder = Decoder(policy)
+
     def roll(pairs: Sequence[tuple[int, Preset]], turn: int) -> np.ndarray:
         trials = try_policy(
-            policy,
+            decoder,
             [(number, rows[number]) for number, _ in pairs],
             rewards,
             dataclasses.replace(sampling, seed=derive_seed(sampling.seed, turn)),
