@@ -19,6 +19,7 @@ TORCH = "torch==2.13.0"
 PACKAGES = [f"packages/prism-{name}" for name in ("core", "rewards", "infer", "train", "bench")]
 LINT_TOOLS = ["ruff~=0.17.8", "mypy~=2.5.0", "import-linter~=2.18", "types-PyYAML"]
 TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai", "httpx", "playwright", "math-verify"]
+TEST_TOOLS += ["langchain-openai"]
 TEST_EXTRAS = {"infer": "[serve,gguf,gpu]", "train": "[deepspeed,tensorboard,wandb]", "bench": "[trl]"}
 RELEASE = {"PRISM_RELEASE": "1"}  # siblings by version, which lets pip take them all in one command
 

@@ -62,7 +62,7 @@ def plain_logprobs(model, prompt, reply, weights=None, temperature=1.0):
 
 def blend_update_errors(kind="qwen2", **settings):
     """The relative error of two SGD updates of the shared weights and of the adapters, against one row at a time."""
-    own = {"method": "blend", "prompts_per_step": 4, "blend_learning_rate": 0.05, "max_grad_norm": 0}
+    own = {"method": "blend", "prompts_per_step": 4, "blend_learning_rate": 0.05, "blend_rank": 2, "max_grad_norm": 0}
     config = TrainConfig(output_dir="unused", **SGD | own | settings)
     policy, cluster, rollouts = make_blend(kind), Cluster(config), fixed_rollouts("frontier")
     learner = Learner(policy, Reinforce(config, policy.config.branches), config, cluster)

@@ -35,3 +35,7 @@ def test_the_flat_loop_learns(base_model, tmp_path):
     lines = run("flat_loop.py", base_model, tmp_path, "1e-2").splitlines()
     letters = [float(line.split()[3].rstrip(",")) for line in lines if line.startswith("step")]
     assert fmean(letters[-5:]) > fmean(letters[:5]) + 0.2
+
+
+def test_our_advantages_inside_trl(base_model, tmp_path):
+    assert max(json.loads(run("inside_trl.py", base_model, tmp_path).rpartition("spread:")[2])) > 0

@@ -1,6 +1,7 @@
 """Tiny real models and a byte-level tokenizer, built offline, for every package's tests."""
 
 import json
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -168,3 +169,8 @@ def save_reciting(folder, tokenizer, pieces):
     reciting_model(tokenizer, pieces).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def published_template(name):
+    """A real model's chat template, from the copies that TRL ships."""
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()

@@ -107,7 +107,7 @@ def test_a_killed_batch_continues_and_no_other_does(batch, tmp_path):
 
 
 def test_a_lines_own_settings_are_used_or_refused(batch):
-    for row, message in [({"response_format": {"type": "json_object"}}, "not supported"), ({"top_p": "x"}, "top_p")]:
+    for row, message in [({"response_format": {"type": "yaml"}}, "response_format must"), ({"top_p": "x"}, "top_p")]:
         with pytest.raises(SystemExit, match=f"line 1.*{message}"):
             batch([{"prompt": "hi"} | row])
     settings = [{"max_tokens": 2}, {"temperature": 1, "seed": 3}, {"tools": TOOLS}]

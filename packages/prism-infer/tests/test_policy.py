@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from prism_infer.model.onednn import prepacked
 from transformers import GenerationConfig
 
 from prism_infer import Policy, Preset, PrismError
 from prism_infer.model.lora import round_unbiased
+from prism_infer.model.products import prepacked
 from prism_infer.policy.storage import save_preset
 from prism_infer.prompts.encoding import closing_length, encode_prompt, encode_text
 from tiny import make_model, make_policy, make_tokenizer, save_model

@@ -57,3 +57,25 @@ def test_a_row_draws_the_same_beside_any_others():
     together = draw(logits, settings)
     assert together == [draw(logits, [sampling])[0] for sampling in settings]
     assert together[2].token == logits.argmax() and list(together[3].top_logprobs) == logits.topk(2).indices.tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "token"),
+    [
+        ({}, 5),
+        ({"presence_penalty": 0.4}, 5),  # 3.0 − 0.4 still beats 2.5, however often it came
+        ({"frequency_penalty": 0.4}, 1),
+        ({"repetition_penalty": 1.5}, 2),  # which also holds back 1, the prompt's token
+        ({"logit_bias": {7: 100}}, 7),
+        ({"logit_bias": {2: 9}, "min_tokens": 2}, 2),
+        ({"logit_bias": {2: 9}, "min_tokens": 3}, 5),  # 2 ends the reply
+        ({"temperature": 1, "min_p": 0.7, "seed": 3}, 5),
+    ],
+)
+def test_penalties_and_bans_change_the_choice_and_not_its_logprob(settings, token):
+    logits = torch.tensor([[0, 2.5, 2.1, 0, 0, 3.0, 0, -1]])
+    rows = [Row(Request((1,), (1, 0, 0), Sampling(**settings)), POLICY) for _ in range(20)]
+    for index, row in enumerate(rows):
+        row.completion.token_ids, row.seed = [5, 5], index
+    for drawn in draw_tokens(Logits(logits.expand(20, -1), {}), rows):
+        assert (drawn.token, drawn.logprob) == (token, pytest.approx(logits.log_softmax(1)[0, token].item()))

@@ -56,8 +56,14 @@ def test_tool_calls_are_those_after_the_thought(tmp_path, opened):
         unfinished = chat.create(**options, stop="No.").choices[0].message
         for message in (reply.choices[0].message for reply in (streamed, chat.create(**options))):
             found = [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls]
-            assert (message.content, found) == (thought, [("write", {"text": "</tool_call> <tool_call>"}), ("now", {})])
-    assert not unfinished.tool_calls and "draft" in unfinished.content
+            assert message.reasoning_content == thought.removeprefix("<think>").removesuffix("</think>")
+            assert (message.content or None, found) == (
+                None,
+                [("write", {"text": "</tool_call> <tool_call>"}), ("now", {})],
+            )
+        whole = chat.create(**options, parallel_tool_calls=False, extra_body={"separate_reasoning": False}).choices[0]
+    assert (whole.message.content, len(whole.message.tool_calls)) == (thought, 1)
+    assert not unfinished.tool_calls and "draft" in unfinished.reasoning
 
 
 def test_a_failing_request_fails_alone_and_the_log_has_its_cause(tmp_path):

@@ -83,7 +83,7 @@ def test_a_failure_names_the_reward_and_the_row(reward, message):
 
 def test_verl_functions():
     def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
-        return {"score": (solution_str == ground_truth) + bonus, "length": len(solution_str) + len(extra_info)}
+        return {"score": (solution_str == ground_truth) + bonus, "length": len(solution_str) * len(extra_info)}
 
     async def later(solution_str, **_):
         return ord(solution_str)
@@ -91,6 +91,29 @@ def test_verl_functions():
     assert run(from_verl(compute_score, bonus=1)).values["mine"] == [2, 1]
     assert run(load_reward({"use": compute_score, "key": "length"})).values["mine"] == [1, 1]
     assert run(load_reward(later)).values["mine"] == [97, 99]
+
+
+def test_a_verl_scorer_gets_only_what_it_takes_and_its_keys_share_a_call():
+    calls = []
+
+    def bare(solution_str, ground_truth, strict=True):
+        calls.append(solution_str)
+        return {"score": len(calls), "right": solution_str == ground_truth}
+
+    rewards = {key: from_verl(bare, key=key) for key in ("score", "right")}
+    first, second = (score(rewards, ROWS, ["a", "c"], [[1], [2]], row_numbers=[0, 1]).values for _ in range(2))
+    assert first == {"score": [1, 2], "right": [1, 0]} and second["score"] == [3, 4] and len(calls) == 4
+    with pytest.raises(RewardError, match="returned no 'acc'; set key to one of score, right"):
+        run(from_verl(bare, key="acc"))
+
+
+def test_a_factory_is_called_with_the_arguments():
+    def scaled(unit):
+        return lambda completion_ids, **_: [unit * len(ids) for ids in completion_ids]
+
+    assert run(load_reward({"use": scaled, "unit": 3})).values["mine"] == [3, 6]
+    with pytest.raises(RewardError, match="called to make the reward: missing a required argument: 'unit'"):
+        load_reward(scaled)
 
 
 def test_references(tmp_path):

@@ -148,7 +148,7 @@ def test_a_recipe_can_name_an_own_algorithm_with_branches(base_model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "gpdo"}, "unknown method 'gpdo'; choose from prism, grpo-sum"),
+        ({"method": "gpdo"}, "unknown method 'gpdo'; choose from prism, blend"),
         ({"method": "runs:low"}, "subclass of prism_train.Algorithm"),
         ({"method": "nowhere.py:Rule"}, "cannot use method 'nowhere.py:Rule'"),
         ({"algorithm": RunningBaseline}, "an instance"),

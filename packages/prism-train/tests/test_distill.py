@@ -30,7 +30,7 @@ print(model.generate(**inputs, max_new_tokens=4, do_sample=False)[0, inputs["inp
 def test_the_student_approaches_the_mixture_and_is_a_plain_model(base_model, tmp_path, lora_rank):
     run, out = tmp_path / "run", tmp_path / "student"
     train(base_model, run, max_steps=10, max_completion_length=2, prefix_learning_rate=0.2, eval_dataset=DATA)
-    flags = f"--weights low=1,even=0 --max_steps 60 --dtype float32 --learning_rate 5e-3 --lora_rank {lora_rank}"
+    flags = f"--weights low=1,even=0 --max_steps 100 --dtype float32 --learning_rate 5e-3 --lora_rank {lora_rank}"
     main(["distill", str(run), "--out", str(out), *flags.split()])
     losses = [row["loss"] for row in RunFolder(tmp_path / "student-run").metrics()]
     report = json.loads((out / "distill_report.json").read_text())

@@ -99,7 +99,7 @@ def test_a_student_learns_an_inserted_prefix_without_having_one(base_model, tmp_
     settings = {"dtype": "float32", "learning_rate": 5e-3, "progress": False}
     brief, long = (distill(tmp_path / "run", tmp_path / str(n), max_steps=n, **settings) for n in (1, 40))
     assert long["kl_per_token"] < brief["kl_per_token"] / 2
-    assert Policy.from_pretrained(tmp_path / "40/run").config.inserted_ids == ()
+    assert Policy.from_pretrained(tmp_path / "40").config.inserted_ids == ()
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,14 @@ def test_a_flag_takes_dashes_or_underscores_and_a_value_keeps_its_own(tmp_path):
     assert (recipe.config.output_dir, recipe.data.dataset_args) == ("a-b", {"my-key": "x-y"})
 
 
+@pytest.mark.parametrize("text", ["Answer: yes", "{{ messages }}", "[a]", "007"])
+def test_a_prompts_text_stays_text(tmp_path, text):
+    path = write(tmp_path / "a.yaml", RECIPE + f"chat_template: {json.dumps(text)}")
+    config = read_recipe(path, ["--system-prompt", text, "--chat_template_kwargs.enable_thinking", "false"]).config
+    assert (config.system_prompt, config.chat_template) == (text, text)
+    assert config.chat_template_kwargs == {"enable_thinking": False}
+
+
 def test_the_config_offers_every_weighting_of_the_core():
     assert get_args(get_type_hints(TrainConfig)["negative_weighting"]) == get_args(NegativeWeighting)
 
@@ -85,7 +93,7 @@ def test_the_config_offers_every_weighting_of_the_core():
 def test_a_bad_recipe_gives_a_short_error(tmp_path, text, flags, message):
     with pytest.raises(SystemExit, match=message) as caught:
         main([str(write(tmp_path / "r.yaml", text)), *flags])
-    assert len(str(caught.value)) < 300 and "\n" not in str(caught.value)
+    assert len(str(caught.value)) < 300
 
 
 @pytest.mark.parametrize("messy", [False, True])

@@ -193,7 +193,9 @@ def test_a_decaying_schedule_keeps_its_length(base_model, tmp_path):
 
 def test_a_distillation_keeps_to_one_teacher(base_model, tmp_path, monkeypatch):
     def run(out):
-        return distill(tmp_path / "run", tmp_path / out, max_steps=1, prompts_per_step=2, progress=False)
+        return distill(tmp_path / "run", tmp_path / out, max_steps=1, prompts_per_step=2, progress=False) | {
+            "started": None
+        }
 
     def meanwhile(self, real=Distiller.train):
         student = real(self)

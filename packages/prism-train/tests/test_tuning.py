@@ -170,9 +170,9 @@ def test_calibration_is_saved_and_widens_the_steering(tmp_path, capsys):
         ]
         return np.diff([np.mean(low([reply.token_ids for reply in replies])) for replies in ends]).item()
 
-    before, found = width(), calibrate(run, budget=2000, save=False).strength
+    before, found = width(), calibrate(run, budget=2000, max_strength=2, save=False).strength
     assert found > 1 and read_config(run / "policy").strength == 1
-    main(["tune", str(run), "--calibrate", "--budget", "2000"])
+    main(["tune", str(run), "--calibrate", "--budget", "2000", "--max-strength", "2"])
     assert read_config(run / "policy").strength == found and f"strength is {found:g}" in capsys.readouterr().out
     assert width() > before + 0.1
 

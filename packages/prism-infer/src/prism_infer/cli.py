@@ -41,7 +41,9 @@ def _load(flags: dict[str, Any]) -> "Policy":
     from prism_infer.generation import Policy
 
     options = given(flags, "dtype", "device", "revision", "base_model", "trust_remote_code")
-    return Policy.from_pretrained(flags["policy"], **options)
+    policy = Policy.from_pretrained(flags["policy"], **options)
+    policy.config = policy.config.model_copy(update=given(flags, "raw_prompts"))
+    return policy
 
 
 def _engine_options(flags: dict[str, Any]) -> dict[str, Any]:
@@ -65,6 +67,7 @@ def _generate(arguments: Sequence[str]) -> None:
     parser.add_argument("--top_p", type=float, default=Sampling.top_p)
     parser.add_argument("--top_k", type=int, default=Sampling.top_k)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--raw_prompts", type=bool, help="Use the prompt as it stands. By default as in training.")
     parser.add_argument("--stop", action="append", default=[])
     flags = parser.read(arguments)
     output = Path(flags["output"]) if flags["output"] else None

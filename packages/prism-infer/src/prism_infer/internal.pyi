@@ -4,6 +4,7 @@ from .engine.kernel_check import kernel_error as kernel_error
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
 from .engine.shortcuts import shortcuts_for as shortcuts_for
 from .errors import NotFinite as NotFinite, blame as blame, short_errors as short_errors, summary as summary
+from .exporting.adapters import joined as joined
 from .exporting.base_files import first_base as first_base, use_base_files as use_base_files
 from .files import (
     Location as Location,
@@ -13,7 +14,12 @@ from .files import (
     write_atomically as write_atomically,
 )
 from .generation import PerPrompt as PerPrompt
-from .model.blend import Blender as Blender, RewardAdapters as RewardAdapters, with_adapters as with_adapters
+from .model.blend import (
+    Blender as Blender,
+    Factors as Factors,
+    RewardAdapters as RewardAdapters,
+    with_adapters as with_adapters,
+)
 from .model.features import HeadForm as HeadForm, folds as folds, head_form as head_form, project as project
 from .model.loading import (
     copy_model as copy_model,
@@ -58,11 +64,13 @@ from .policy.storage import (
     save_strength as save_strength,
     write_config as write_config,
 )
+from .prompts.defaults import set_template as set_template
 from .prompts.encoding import (
     encode_prompt as encode_prompt,
     encode_reply as encode_reply,
     starts_turn as starts_turn,
     turn_end_id as turn_end_id,
 )
+from .prompts.messages import Tools as Tools
 from .prompts.text import opened_thought as opened_thought
 from .prompts.vocabulary import Vocabulary as Vocabulary

@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -95,7 +95,8 @@ def check_spec(spec: RewardSpec) -> None:
 def load_reward(spec: RewardSpec) -> Reward:
     """Build a reward from a callable, a reference, or a mapping of `use: reference`, `bounds` and arguments.
 
-    A class is instantiated, and a function with a `solution_str` parameter is taken to be verl's.
+    A function with a `solution_str` parameter is taken to be verl's. A class, or a function that could not be given
+    completions, is a factory, and is called with the arguments.
     """
     check_spec(spec)
     options: dict[str, Any] = dict(spec) if isinstance(spec, Mapping) else {"use": spec}
@@ -113,8 +114,24 @@ def load_reward(spec: RewardSpec) -> Reward:
         reward = from_verl(target, **options)
     elif unknown := options.keys() - parameters.keys():
         raise RewardError(f"{getattr(target, '__name__', 'the reward')} has an unknown option {min(unknown)!r}")
-    elif inspect.isclass(target):
-        reward = target(**options)
+    elif inspect.isclass(target) or _is_factory(parameters):
+        reward = _made_by(target, options)
     else:
         reward = functools.partial(target, **options) if options or bounds else target
     return bounded(bounds)(reward) if bounds else reward
+
+
+def _is_factory(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return not takes_all and not parameters.keys() & {"prompts", "completions", "completion_ids"}
+
+
+def _made_by(factory: Callable[..., Any], options: Mapping[str, Any]) -> Reward:
+    name = getattr(factory, "__name__", "the factory")
+    try:
+        inspect.signature(factory).bind(**options)
+    except TypeError as error:
+        raise RewardError(f"{name} takes no `completions`, so it is called to make the reward: {error}") from None
+    if not callable(made := factory(**options)):
+        raise RewardError(f"{name} takes no `completions`, and returns no reward function; give it that parameter")
+    return from_verl(made) if "solution_str" in inspect.signature(made).parameters else made

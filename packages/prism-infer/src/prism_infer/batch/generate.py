@@ -45,6 +45,8 @@ def generate_file(
             sorted({policy.config.coefficients(w) for row in rows if isinstance(w := row.get("weights"), str)})
         ),
     }
+    if policy.config.raw_prompts:
+        batch["raw prompts"] = "true"
     with continued(output, batch, rows) if output else nullcontext((sys.stdout, 0)) as (file, done):
         if done:
             print(f"{output} has {done} of the {len(rows)} replies already.", file=sys.stderr)

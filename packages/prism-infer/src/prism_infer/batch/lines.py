@@ -16,12 +16,11 @@ ADDED = ("completion", "finish_reason", "completion_tokens")
 
 _CHECKED_SAMPLING = TypeAdapter(Sampling)
 _LENGTHS = ("max_new_tokens", "max_completion_tokens", "max_tokens")
-_SAMPLING = ("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens")
-# A line that has one of these expects it to change the reply.
-_UNSUPPORTED = (
-    *("response_format", "tool_choice", "chat_template_kwargs", "logit_bias", "min_p"),
-    *("frequency_penalty", "presence_penalty", "repetition_penalty"),
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "seed", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens"),
+    *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias", "min_tokens"),
 )
+_ASKING = ("tool_choice", "parallel_tool_calls", "response_format", "raw_prompts")
 
 
 def read_lines(path: Path) -> dict[int, dict[str, Any]]:
@@ -36,8 +35,6 @@ def read_lines(path: Path) -> dict[int, dict[str, Any]]:
             raise PrismError(f"line {number} of {path} must be an object with either `prompt` or `messages`")
         if taken := [name for name in ADDED if name in row]:
             raise PrismError(f"line {number} of {path} has `{taken[0]}`, which the output would overwrite; rename it")
-        if asked := [name for name in _UNSUPPORTED if row.get(name) and row[name] != "auto"]:
-            raise PrismError(f"line {number} of {path} has `{asked[0]}`, which is not supported; leave it out")
     if not rows:
         raise PrismError(f"{path} has no prompts")
     return rows
@@ -54,8 +51,8 @@ def request_for(
         changes["stop"] = [changes["stop"]]
     with blame("a sampling setting is wrong"):
         sampling = _CHECKED_SAMPLING.validate_python(dataclasses.asdict(sampling) | changes)
-    steered: dict[str, Any] = {name: [own.get(name, given)] for name, given in steering.items()}
-    (request,) = policy.requests(
-        [row.get("prompt", row.get("messages"))], sampling, tools=[own.get("tools")], **steered
-    )
+    given = {**steering, "tools": None, "chat_template_kwargs": None}
+    options: dict[str, Any] = {name: [own.get(name, default)] for name, default in given.items()}
+    options |= {name: own[name] for name in _ASKING if name in own}
+    (request,) = policy.requests([row.get("prompt", row.get("messages"))], sampling, **options)
     return request if "seed" in own else dataclasses.replace(request, sampling=for_row(sampling, index))

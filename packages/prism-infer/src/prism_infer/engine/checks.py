@@ -1,6 +1,7 @@
 """Refusing a request that a policy could not decode to its end."""
 
 import math
+from collections.abc import Sequence
 
 from prism_infer.engine.request import Request
 from prism_infer.errors import PrismError
@@ -24,11 +25,20 @@ def check_length(prompt_tokens: int, max_new_tokens: int, limit: int | None) -> 
         )
 
 
+def check_ids(policy: PolicyWeights, ids: Sequence[int]) -> None:
+    vocabulary = len(policy.model.get_input_embeddings().weight)
+    if min(ids, default=0) < 0 or max(ids, default=0) >= vocabulary:
+        raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")
+
+
 def check_request(policy: PolicyWeights, request: Request) -> None:
     check_length(len(request.prompt_ids), request.sampling.max_new_tokens, usable_length(policy))
-    vocabulary = len(policy.model.get_input_embeddings().weight)
-    if min(request.prompt_ids) < 0 or max(request.prompt_ids) >= vocabulary:
-        raise PrismError(f"the prompt has token ids outside 0 to {vocabulary - 1}")
+    check_ids(policy, request.prompt_ids)
+    sampling = request.sampling
+    if max(sampling.logit_bias or [0]) >= policy.vocabulary.size:
+        raise PrismError(f"logit_bias has token ids outside 0 to {policy.vocabulary.size - 1}")
+    if request.constraint and (sampling.min_tokens or sampling.ignore_eos):
+        raise PrismError("a constrained reply ends when it is whole; leave min_tokens and ignore_eos out")
     count = len(policy.config.mixed)
     if len(request.coefficients) != count or not math.isclose(sum(request.coefficients), 1, abs_tol=1e-4):
         raise PrismError(f"coefficients must be {count} numbers that sum to 1: {request.coefficients}")

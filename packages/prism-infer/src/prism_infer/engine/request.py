@@ -2,11 +2,15 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from prism_infer.errors import PrismError
 from prism_infer.policy.config import PolicyConfig
+
+if TYPE_CHECKING:
+    from prism_infer.prompts.constraint import Constraint
 
 DEFAULT_BATCH_SIZE = 64
 MAX_TOP_LOGPROBS = 20
@@ -24,6 +28,11 @@ class Sampling:
     Args:
         temperature: 0 is greedy.
         top_k: 0 is off.
+        min_p: leave out tokens that are less likely than this share of the likeliest.
+        presence_penalty, frequency_penalty: as at OpenAI, on the completion's own tokens.
+        repetition_penalty: as in transformers and vLLM, on the prompt's tokens too.
+        logit_bias: added to these tokens' logits, from −100 to 100.
+        min_tokens: how many must come before one that ends the completion.
         stop: strings that end the completion and are cut from its text.
         ignore_eos: run to `max_new_tokens`, for benchmarks.
         top_logprobs: how many of the likeliest tokens to report at each position.
@@ -41,6 +50,13 @@ class Sampling:
     skip_special_tokens: bool = True
     top_logprobs: int = 0
     explain: bool = False
+    # A stopped batch is known by its settings' repr, so these stay out of it.
+    min_p: float = field(default=0.0, repr=False)
+    presence_penalty: float = field(default=0.0, repr=False)
+    frequency_penalty: float = field(default=0.0, repr=False)
+    repetition_penalty: float = field(default=1.0, repr=False)
+    logit_bias: Mapping[int, float] | None = field(default=None, repr=False)
+    min_tokens: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         for name, valid, rule in (
@@ -50,13 +66,23 @@ class Sampling:
             ("top_k", isinstance(self.top_k, int) and self.top_k >= 0, "a whole number, 0 or more"),
             ("stop", not isinstance(self.stop, str) and all(self.stop), "a list of non-empty strings"),
             ("top_logprobs", 0 <= self.top_logprobs <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            ("logit_bias", all(map(_is_bias, (self.logit_bias or {}).items())), "token ids with -100 to 100"),
+            ("min_tokens", isinstance(self.min_tokens, int) and self.min_tokens >= 0, "a whole number, 0 or more"),
         ):
             if not valid:
-                raise PrismError(f"{name} must be {rule}, got {getattr(self, name)!r}")
+                raise PrismError(f"{name} must be {rule}, got {getattr(self, name)!r:.80}")
 
     @property
     def greedy(self) -> bool:
         return self.temperature < 1e-4  # dividing by less could overflow
+
+
+def _is_bias(entry: tuple[int, float]) -> bool:
+    return isinstance(entry[0], int) and entry[0] >= 0 and -100 <= entry[1] <= 100
 
 
 def for_row(sampling: Sampling, index: int) -> Sampling:
@@ -75,6 +101,7 @@ class Request:
     coefficients: tuple[float, ...]
     sampling: Sampling
     new_turn: bool = False
+    constraint: "Constraint | None" = None
 
     def cache_entries(self, config: PolicyConfig) -> int:
         """KV entries at full length: the stem once, and every later token once per lane."""

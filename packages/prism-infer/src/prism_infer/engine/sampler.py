@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from prism_infer.engine.adjustments import adjusted
 from prism_infer.engine.request import Sampling
 from prism_infer.engine.work import Draw, Logits, Row
 
@@ -19,11 +20,13 @@ def draw_tokens(logits: Logits, rows: Sequence[Row]) -> list[Draw]:
     settings = [row.sampling for row in rows]
     tempered = _tempered(logits.mixture, settings)
     probabilities = tempered.softmax(-1)
-    greedy = [sampling.greedy for sampling in settings]
-    tokens = tempered.max(-1).indices if all(greedy) else _sample(_truncated(probabilities, settings), rows)
-    if any(greedy) and not all(greedy):
-        tokens = torch.where(_like(greedy, tokens), tempered.max(-1).indices, tokens)
-    columns = [tokens[:, None].float(), probabilities.gather(1, tokens[:, None]).log()]
+    if (changed := adjusted(logits.mixture, rows)) is None:
+        tokens = _choose(tempered, probabilities, rows)
+    else:  # the log-probs that are reported stay the mixture's own
+        changed = _tempered(changed, settings)
+        tokens = _choose(changed, changed.softmax(-1), rows)
+    chances = probabilities.gather(1, tokens[:, None]).clamp(min=torch.finfo(torch.float32).tiny)
+    columns = [tokens[:, None].float(), chances.log()]
     if most := min(max(sampling.top_logprobs for sampling in settings), tempered.shape[1]):
         values, ids = tempered.log_softmax(-1).topk(most)
         columns += [ids.float(), values]
@@ -36,6 +39,18 @@ def draw_tokens(logits: Logits, rows: Sequence[Row]) -> list[Draw]:
         own = _tempered(torch.stack(list(branches.values())), settings[index : index + 1]).log_softmax(-1)
         draws[index].branch_logprobs = dict(zip(branches, own[:, draws[index].token].tolist(), strict=True))
     return draws
+
+
+def _choose(logits: Tensor, probabilities: Tensor, rows: Sequence[Row]) -> Tensor:
+    settings = [row.sampling for row in rows]
+    if all(greedy := [sampling.greedy for sampling in settings]):
+        return logits.max(-1).indices
+    if any(shares := [float(sampling.min_p) for sampling in settings]):
+        least = probabilities.amax(1) * _like(shares, logits)
+        probabilities = probabilities.masked_fill(probabilities < least[:, None], 0)
+        probabilities /= probabilities.sum(1, keepdim=True)
+    tokens = _sample(_truncated(probabilities, settings), rows)
+    return torch.where(_like(greedy, tokens), logits.max(-1).indices, tokens) if any(greedy) else tokens
 
 
 def _tempered(logits: Tensor, settings: Sequence[Sampling]) -> Tensor:

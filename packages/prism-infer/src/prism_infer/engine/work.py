@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from prism_infer.engine.request import Completion, Request
-from prism_infer.errors import NotFinite
+from prism_infer.errors import NotFinite, PrismError
 from prism_infer.policy.weights import PolicyWeights
 from prism_infer.prompts.text import TextStream
 
@@ -42,13 +42,16 @@ class Row:
         self.completion = Completion()
         self.seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
         self._streams, self._decoded = streams or bool(sampling.stop), 0
-        self._stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else policy.config.stop_token_ids)}
+        self.stop_ids = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else policy.config.stop_token_ids)}
         self._stream = TextStream(
             policy.vocabulary,
             stop=sampling.stop,
             skip_special_tokens=sampling.skip_special_tokens,
             new_turn=request.new_turn,
         )
+        self.guide = request.constraint.guide() if request.constraint else None
+        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        self.is_adjusted = bool(penalised or sampling.logit_bias or sampling.min_tokens or self.guide)
         self.alone = False  # whether it has failed once, and gets a pass of its own
 
     @property
@@ -62,6 +65,8 @@ class Row:
     def append(self, draw: Draw) -> None:
         if math.isnan(draw.logprob):
             return self.fail(NotFinite())
+        if self.guide and (problem := self.guide.advance(draw.token)):
+            return self.fail(PrismError(f"the reply cannot keep to its schema: {problem}"))
         completion = self.completion
         completion.token_ids.append(draw.token)
         completion.logprobs.append(draw.logprob)
@@ -69,7 +74,7 @@ class Row:
             completion.top_logprobs.append(draw.top_logprobs)
         if draw.branch_logprobs is not None:
             completion.branch_logprobs.append(draw.branch_logprobs)
-        ends, count = draw.token in self._stop_ids, len(completion.token_ids)
+        ends, count = draw.token in self.stop_ids, len(completion.token_ids)
         full = count == self.sampling.max_new_tokens
         if not (self._streams or ends or full):
             return None

@@ -47,10 +47,11 @@ def first_base(folder: Path, config: PolicyConfig, given: Location | None = None
 def use_base_files(folder: Path, *candidates: Source, trust_remote_code: bool) -> None:
     """Give the model in `folder` the files of the first candidate that fits it."""
     dtype = json.loads((folder / "config.json").read_bytes())["dtype"]
-    wanted = _description(folder, None, trust_remote_code)
+    wanted, template = _description(folder, None, trust_remote_code)
     for source, revision in candidates:
         try:
-            if _description(source, revision, trust_remote_code) != wanted:
+            described, own_template = _description(source, revision, trust_remote_code)
+            if described != wanted or (own_template != template and not isinstance(template, str)):
                 continue
             files = files_of(source, revision, ("config.json", *_TOKENIZER_FILES))
         except (OSError, PrismError):
@@ -59,18 +60,27 @@ def use_base_files(folder: Path, *candidates: Source, trust_remote_code: bool) -
             (folder / name).unlink(missing_ok=True)
         for name, file in files.items():
             shutil.copyfile(file, folder / name)
-        fields = json.loads((folder / "config.json").read_bytes())
-        fields |= {name: dtype for name in ("dtype", "torch_dtype") if name in fields}
-        (folder / "config.json").write_text(json.dumps(fields, indent=2) + "\n")
+        _amend(folder / "config.json", {"dtype": dtype, "torch_dtype": dtype}, add=False)
+        if own_template != template:  # where every release and engine looks for it
+            _amend(folder / "tokenizer_config.json", {"chat_template": template}, add=True)
+            for name in ("chat_template.jinja", "chat_template.json"):
+                (folder / name).unlink(missing_ok=True)
+            (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         return
+
+
+def _amend(file: Path, changes: dict[str, Any], *, add: bool) -> None:
+    fields = json.loads(file.read_bytes()) if file.exists() else {}
+    fields |= {name: value for name, value in changes.items() if add or name in fields}
+    file.write_text(json.dumps(fields, indent=2) + "\n")
 
 
 def _named(config: PolicyConfig) -> Source:
     return config.base_model, config.base_revision
 
 
-def _description(model: Location, revision: str | None, trust_remote_code: bool) -> list[Any]:
-    """What its config and its tokenizer mean once they are loaded."""
+def _description(model: Location, revision: str | None, trust_remote_code: bool) -> tuple[list[Any], Any]:
+    """What its config and its tokenizer mean once they are loaded, and apart from that its chat template."""
 
     def lasting(fields: Any) -> Any:
         is_mapping = isinstance(fields, dict)
@@ -79,4 +89,4 @@ def _description(model: Location, revision: str | None, trust_remote_code: bool)
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": trust_remote_code}
     tokenizer = load_tokenizer(model, **options)
     config = lasting(AutoConfig.from_pretrained(model, **options).to_dict())
-    return [config, tokenizer.get_vocab(), tokenizer.chat_template, tokenizer.eos_token]
+    return [config, tokenizer.get_vocab(), tokenizer.eos_token], tokenizer.chat_template

@@ -22,6 +22,7 @@ from prism_infer.policy.config import PolicyConfig, Weights, normalize_weights
 from prism_infer.policy.storage import locate, read_config
 
 BASE, SHARED, MANIFEST = "base", "shared", "adapters.json"
+TEMPLATE = "chat_template.jinja"
 
 
 def export(
@@ -70,6 +71,8 @@ def export(
         if not shared:  # what the rewards share was trained into the model itself
             writer.write_model(None, staging / BASE)
         base = find_base(config, folder, base_model) if shared else (str(out / BASE), None)
+        if shared:
+            writer.write_template(base, staging)
         for name, part in parts.items():
             if part:
                 writer.write_adapter(part, base, staging / name)
@@ -93,10 +96,19 @@ class _Writer:
         load_tokenizer(folder, trust_remote_code=trust).save_pretrained(out)
         use_base_files(out, first_base(folder, config, self.base_model), (str(folder), None), trust_remote_code=trust)
 
+    def write_template(self, base: Source, out: Path) -> None:
+        """If the policy prompts otherwise than the model that an engine will load."""
+        own, usual = (
+            load_tokenizer(source, revision=revision, trust_remote_code=self.trust_remote_code).chat_template
+            for source, revision in ((str(self.folder), None), base)
+        )
+        if isinstance(own, str) and own != usual:
+            (out / TEMPLATE).write_text(own, encoding="utf-8")
+
     def write_adapter(self, adapter: Adapter, base: Source, out: Path) -> None:
         name, revision = base
         config = dataclasses.replace(adapter.config, base_model_name_or_path=name, revision=revision, lora_dropout=0.0)
-        check_unused(out, besides=[BASE])  # two rewards' names may differ only in case
+        check_unused(out, besides=[BASE, TEMPLATE])  # two rewards' names may differ only in case
         Adapter(config, adapter.tensors).save(out)
         if self.gguf:
             try:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from pathlib import PurePath
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -95,6 +95,8 @@ class PolicyConfig(_Frozen):
     step: int | None = None  # of the run that trained it
     dtype: Literal["float32", "bfloat16"] | None = None  # in which that run computed
     tools_column: str | None = "tools"  # where a data set's rows have the tools for their prompt
+    tools: list[dict[str, Any]] | None = None  # for a prompt that brings none
+    raw_prompts: bool | None = None  # whether a string is raw text, and not a user's message
     branches: tuple[Branch, ...] = Field(min_length=1)
     blended: tuple[str, ...] = ()  # the rewards that have an adapter, if it is a blend policy
     always_on: dict[str, float] = {}  # rewards that take no weight, and their fixed shares of the whole
@@ -162,16 +164,24 @@ class PolicyConfig(_Frozen):
             )
         if gamma and not self.has_negative:
             raise PrismError("this policy has no negative branch; leave gamma out")
-        defaults = self._preset(weights if isinstance(weights, str) else None)
-        gamma = _in_range("gamma", defaults.gamma if gamma is None else gamma, MAX_GAMMA)
-        strength = _in_range("strength", defaults.strength if strength is None else strength, MAX_STRENGTH)
-        chosen = defaults.weights if isinstance(weights, str | None) else weights
+        chosen, gamma, strength = self.steering(weights, gamma, strength)
         shares = self.stretched(chosen, strength) if self.rewards else [1.0]
         if self.always_on and self.rewards and not self.blended:  # those branches take their shares first
             left = 1 - sum(self.always_on.values())
             named = {name: left * share for name, share in zip(self.rewards, shares, strict=True)} | self.always_on
             shares = [named[branch.name] for branch in self.branches if branch.role == "reward"]
         return (*[(1 + gamma) * share for share in shares], *([-gamma] if self.has_negative else []))
+
+    def steering(
+        self, weights: Weights, gamma: float | None, strength: float | None
+    ) -> tuple[Mapping[str, float], float, float]:
+        """The three with their defaults filled in."""
+        defaults = self._preset(weights if isinstance(weights, str) else None)
+        return (
+            defaults.weights if isinstance(weights, str | None) else weights,
+            _in_range("gamma", defaults.gamma if gamma is None else gamma, MAX_GAMMA),
+            _in_range("strength", defaults.strength if strength is None else strength, MAX_STRENGTH),
+        )
 
     def split(self, coefficients: Sequence[float]) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """As the model takes them: each branch's factor, and the scale w − w⁰ of each reward's adapter."""

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +31,7 @@ from prism_infer.policy.backbone import load_backbone, read_adapters, save_model
 from prism_infer.policy.base import weights_fingerprint
 from prism_infer.policy.config import PolicyConfig, make_branches
 from prism_infer.policy.storage import PREFIXES, locate, read_config, write_policy
+from prism_infer.prompts.constraint import Grammars
 from prism_infer.prompts.encoding import closing_length, newline_id, stop_token_ids
 from prism_infer.prompts.vocabulary import Vocabulary
 
@@ -169,3 +171,7 @@ class PolicyWeights:
     @property
     def scaled_offsets(self) -> Tensor:
         return self.config.prefix_scale * self.offsets.detach()
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocabulary, self.config.stop_token_ids)

@@ -1,19 +1,20 @@
 """The one path from a prompt to token ids."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
+from typing import Any
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from prism_infer.errors import PrismError, blame
 from prism_infer.prompts.control import ControlTokens
 from prism_infer.prompts.messages import Prompt, Tools, read_messages, read_tools
-from prism_infer.prompts.template import SAMPLE, per_template, render
+from prism_infer.prompts.template import SAMPLE, is_rendered, per_template, read_arguments, render
 
 RAW_PREFIX_LENGTH = 4
 
 _ROLES = ("system", "user", "assistant", "tool")
-_control_of = per_template(ControlTokens)
+control_of = per_template(ControlTokens)
 
 
 def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
@@ -24,7 +25,13 @@ def encode_text(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
 
 
 def encode_prompt(
-    tokenizer: PreTrainedTokenizerBase, prompt: Prompt, *, tools: Tools = None, today: datetime | None = None
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: Prompt,
+    *,
+    tools: Tools = None,
+    today: datetime | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    raw: bool | None = None,
 ) -> list[int]:
     """A string is one user message, or raw text if the model has no chat template.
 
@@ -32,17 +39,27 @@ def encode_prompt(
 
     Args:
         today: for templates that print the date. By default it is now.
+        arguments: for the template.
+        raw: a string is raw text. With None, one that the template has already rendered is refused.
     """
     messages, listed = read_messages(prompt), read_tools(tools)
-    if not tokenizer.chat_template:
-        if isinstance(prompt, str) and not listed:
-            return encode_text(tokenizer, prompt)
+    arguments, is_text = read_arguments(arguments), isinstance(prompt, str)
+    if not tokenizer.chat_template and (listed or arguments or not is_text):
         raise PrismError("this model has no chat template; give prompts as plain strings, without tools")
-    control = _control_of(tokenizer)
+    if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
+        if listed or arguments:
+            raise PrismError("a raw prompt meets no template, so it takes no tools or arguments; give it as messages")
+        return encode_text(tokenizer, prompt)
+    control = control_of(tokenizer)
     with blame("the chat template cannot render the prompt"):
-        messages = control.shield(messages)
-        text = render(tokenizer, messages, control.shield(listed), today)
-        if listed and text == render(tokenizer, messages, None, today):
+        if raw is None and isinstance(prompt, str) and is_rendered(tokenizer, prompt):
+            raise PrismError(
+                "the prompt is already rendered by the chat template. Set raw_prompts to true to use such text as it "
+                "stands, or to false to wrap it again; or give it as messages"
+            )
+        messages, arguments = control.shield(messages), control.shield(arguments)
+        text = render(tokenizer, messages, control.shield(listed), today, arguments)
+        if listed and text == render(tokenizer, messages, None, today, arguments):
             raise PrismError("this model's chat template ignores tools; describe them in a system message instead")
     for message in messages:
         if message["role"] not in _ROLES and message["content"].strip() not in text:
@@ -53,14 +70,14 @@ def encode_prompt(
 
 def encode_reply(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """A reply as the model would write it, without the token that ends it."""
-    control = _control_of(tokenizer)
+    control = control_of(tokenizer)
     with blame("cannot tokenize the reply"):
         return control.encode(control.shield(text))
 
 
-def starts_turn(tokenizer: PreTrainedTokenizerBase, prompt: Prompt) -> bool:
+def starts_turn(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, raw: bool | None = None) -> bool:
     """Whether the reply is a message of its own, and does not continue the prompt's text."""
-    return bool(tokenizer.chat_template) and (isinstance(prompt, str) or prompt[-1]["role"] != "assistant")
+    return bool(tokenizer.chat_template) and (not raw if isinstance(prompt, str) else prompt[-1]["role"] != "assistant")
 
 
 def closing_length(tokenizer: PreTrainedTokenizerBase) -> int:

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from prism_infer.prompts.vocabulary import Vocabulary
 
-THOUGHT_TAG = "<(think|thinking|thought|reasoning)>"
+THOUGHT_NAMES = ("think", "thinking", "thought", "reasoning")
+THOUGHT_TAG = f"<({'|'.join(THOUGHT_NAMES)})>"
 
 _OPEN_THOUGHT = re.compile(rf"{THOUGHT_TAG}\s*\Z")
 _OPENING_TOKENS = 16  # enough for such a tag, a byte to a token

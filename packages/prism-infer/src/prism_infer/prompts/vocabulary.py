@@ -32,6 +32,9 @@ class Vocabulary:
             self._known[token] = self._spell(self._backend.id_to_token(token) or "")
         return self._known[token]
 
+    def has_special(self, text: str) -> bool:
+        return self._backend.token_to_id(text) in self.special
+
     def spelling(self, token: int) -> str:
         """A lone token as text, with any part of a character escaped."""
         return self.bytes_of(token).decode(errors="backslashreplace")

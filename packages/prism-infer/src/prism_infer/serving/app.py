@@ -1,15 +1,16 @@
 """The routes."""
 
 import secrets
-import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import FileResponse, JSONResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,13 +18,17 @@ from starlette.requests import ClientDisconnect
 from prism_infer.errors import PrismError, summary
 from prism_infer.serving.limits import Limits
 from prism_infer.serving.metrics import Metrics
+from prism_infer.serving.models import Models
 from prism_infer.serving.replies import Reply
 from prism_infer.serving.responses import JobResponse, error_object
-from prism_infer.serving.schemas import ChatBody, CompletionBody
-from prism_infer.serving.translate import to_requests
+from prism_infer.serving.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from prism_infer.serving.translate import to_requests, to_text, to_tokens
 from prism_infer.serving.worker import Worker
 
 STATIC = Path(__file__).with_name("static")
+
+_Body = TypeVar("_Body", bound=BaseModel)
+_T = TypeVar("_T")
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
@@ -42,7 +47,8 @@ async def _read_body(request: Request, limit: int) -> bytes:
 
 
 def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIRouter:
-    policy, started = worker.engine.policy, int(time.time())
+    policy = worker.engine.policy
+    models = Models(policy, name, limits.max_model_len)
 
     async def authorize(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
@@ -51,39 +57,47 @@ def _api(worker: Worker, name: str, api_key: str | None, limits: Limits) -> APIR
         ):
             raise HTTPException(401, "the API key is missing or wrong", {"WWW-Authenticate": "Bearer"})
 
-    async def complete(request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
+    async def read(request: Request, kind: type[_Body], work: Callable[[_Body], _T]) -> _T:
+        """What `work` makes of the body, off the event loop."""
         try:
-            body = kind.model_validate_json(await _read_body(request, limits.max_body_bytes))
-            requests = await run_in_threadpool(to_requests, worker.engine, body, limits.max_model_len)
+            return await run_in_threadpool(
+                work, kind.model_validate_json(await _read_body(request, limits.max_body_bytes))
+            )
         except (ValidationError, PrismError) as error:
             raise HTTPException(400, summary(error)) from None
+
+    def complete(body: ChatBody | CompletionBody) -> Response:
+        requests = to_requests(worker.engine, body, models.weights_of(body), limits.max_model_len)
         if len(requests) > worker.capacity:
             raise HTTPException(400, f"this server holds at most {worker.capacity} completions; ask for fewer")
-        return JobResponse(worker, requests, body, Reply(name, body, requests, policy.vocabulary))
+        return JobResponse(worker, requests, body, Reply(models.used(body), body, requests, policy))
 
-    api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    api = APIRouter(dependencies=[Depends(authorize)])
 
-    @api.post("/chat/completions")
+    @api.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await complete(request, ChatBody)
+        return await read(request, ChatBody, complete)
 
-    @api.post("/completions")
+    @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await complete(request, CompletionBody)
+        return await read(request, CompletionBody, complete)
 
-    @api.get("/models")
-    async def models() -> dict[str, Any]:
-        steering = {
-            "rewards": policy.config.rewards,
-            "has_negative": policy.config.has_negative,
-            "branches": [branch.name for branch in policy.config.branches],
-            "chat": bool(policy.tokenizer.chat_template),
-            **policy.config.model_dump(
-                include={"default_weights", "always_on", "gamma", "strength", "presets", "step"}
-            ),
-        }
-        model = {"id": name, "object": "model", "created": started, "owned_by": "prism"}
-        return {"object": "list", "data": [model | {"max_model_len": limits.max_model_len, "prism": steering}]}
+    @api.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": models.listed()}
+
+    @api.get("/v1/models/{model:path}")
+    async def describe(model: str) -> dict[str, Any]:
+        return models.described(model)
+
+    @api.post("/tokenize")
+    async def tokenize(request: Request) -> dict[str, Any]:
+        tokens = await read(request, TokenizeBody, partial(to_tokens, policy))
+        return {"count": len(tokens), "max_model_len": limits.max_model_len, "tokens": tokens}
+
+    @api.post("/detokenize")
+    async def detokenize(request: Request) -> dict[str, str]:
+        return {"prompt": await read(request, DetokenizeBody, partial(to_text, policy))}
 
     return api
 

@@ -6,6 +6,7 @@ from prism_infer.errors import PrismError
 
 MAX_CHOICES = 128  # prompts × n in one request
 MAX_STOPS = 16
+MAX_BIASES = 1024
 MAX_STOP_CHARS = 256
 
 

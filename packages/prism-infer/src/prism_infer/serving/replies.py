@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
+from prism_infer.engine.asking import calls_are_bare
 from prism_infer.engine.request import Request
+from prism_infer.policy.weights import PolicyWeights
+from prism_infer.prompts.grammar import format_grammar
 from prism_infer.prompts.text import TextStream, opened_thought
-from prism_infer.prompts.vocabulary import Vocabulary
 from prism_infer.serving.schemas import ChatBody, CompletionBody
-from prism_infer.serving.tool_calls import before_calls, split_calls
+from prism_infer.serving.thoughts import split_thought
+from prism_infer.serving.tool_calls import CallReader
 from prism_infer.serving.worker import Progress
 
 Json = dict[str, Any]
@@ -19,27 +22,46 @@ Json = dict[str, Any]
 class _Choice:
     """Turns progress into what has not been sent yet. A whole reply is the case of nothing sent."""
 
-    def __init__(self, index: int, body: ChatBody | CompletionBody, request: Request, vocabulary: Vocabulary) -> None:
-        self._index, self._body, self._vocabulary = index, body, vocabulary
-        self._opening = opened_thought(vocabulary, request.prompt_ids)
-        self._pieces = TextStream(vocabulary, skip_special_tokens=False, new_turn=request.new_turn)
-        self._sent_chars = self._offset = self.sent_tokens = 0
+    def __init__(self, index: int, body: ChatBody | CompletionBody, request: Request, policy: PolicyWeights) -> None:
+        self._index, self._body, self._vocabulary = index, body, policy.vocabulary
+        self._opening = opened_thought(policy.vocabulary, request.prompt_ids)
+        self._pieces = TextStream(policy.vocabulary, skip_special_tokens=False, new_turn=request.new_turn)
+        self._hidden = policy.vocabulary.special if request.sampling.skip_special_tokens else frozenset()
+        self._hidden |= {*body.stop_token_ids, *(() if body.ignore_eos else policy.config.stop_token_ids)}
+        # What `response_format` asks for is content, whatever its strings hold.
+        tools = body.asking.offered(policy) if isinstance(body, ChatBody) else []
+        self._calls = (
+            CallReader(tools, calls_are_bare(policy)) if tools and not format_grammar(body.response_format) else None
+        )
+        self._sent_chars = self._sent_thought = self._offset = self.sent_tokens = 0
 
     def advance(self, progress: Progress) -> Json:
-        body, text, reason = self._body, progress.text, progress.finish_reason
-        calls: list[Json] = []
-        if isinstance(body, ChatBody) and body.active_tools:
-            text, calls = split_calls(text, self._opening) if reason else (before_calls(text, self._opening), [])
-        fresh, first = text[self._sent_chars :], self.sent_tokens == 0
+        body, reason = self._body, progress.finish_reason
+        thought, text, calls = self._parts(progress) if isinstance(body, ChatBody) else ("", progress.text, [])
+        fresh, fresh_thought, first = text[self._sent_chars :], thought[self._sent_thought :], self.sent_tokens == 0
         choice: Json = {"index": self._index, "finish_reason": "tool_calls" if calls and reason == "stop" else reason}
         choice |= self._token_fields(progress, range(self.sent_tokens, progress.tokens))
-        self._sent_chars, self.sent_tokens = len(text), progress.tokens
+        self._sent_chars, self._sent_thought, self.sent_tokens = len(text), len(thought), progress.tokens
         if isinstance(body, CompletionBody):
             return choice | {"text": fresh}
         message: Json = ({"role": "assistant"} if first else {}) | {"content": fresh or (None if calls else "")}
+        if fresh_thought:  # clients know it by one name or the other
+            message["reasoning"] = message["reasoning_content"] = fresh_thought
         if calls:
+            calls = calls if body.parallel_tool_calls else calls[:1]
             message["tool_calls"] = [call | {"index": i} for i, call in enumerate(calls)] if body.stream else calls
         return choice | {"delta" if body.stream else "message": message}
+
+    def _parts(self, progress: Progress) -> tuple[str, str, list[Json]]:
+        """A chat's thought, content and calls so far."""
+        final, separate = progress.finish_reason is not None, getattr(self._body, "separate_reasoning", False)
+        if not (separate or self._calls):
+            return "", progress.text, []
+        written, thought, rest = split_thought(progress.text, self._opening, final=final)
+        rest, calls = rest.lstrip() if written and separate else rest, list[Json]()
+        if self._calls:
+            rest, calls = self._calls.split(rest) if final else (self._calls.before_calls(rest), [])
+        return (thought, rest, calls) if separate else ("", written + rest, calls)
 
     def _token_fields(self, progress: Progress, positions: range) -> Json:
         body, completion = self._body, progress.completion
@@ -54,7 +76,12 @@ class _Choice:
         tops = [list(completion.top_logprobs[i].items()) if completion.top_logprobs else [] for i in positions]
         if body.explain:
             fields["explain"] = [
-                {"token": piece, "logprob": completion.logprobs[i], "branches": completion.branch_logprobs[i]}
+                {
+                    "token": piece,
+                    "shown": completion.token_ids[i] not in self._hidden,
+                    "logprob": completion.logprobs[i],
+                    "branches": completion.branch_logprobs[i],
+                }
                 for piece, i in zip(pieces, positions, strict=True)
             ]
         if wanted and isinstance(body, ChatBody):
@@ -84,19 +111,19 @@ class _Choice:
 class Reply:
     def __init__(
         self,
-        name: str,
+        steering: Json,
         body: ChatBody | CompletionBody,
         requests: Sequence[Request],
-        vocabulary: Vocabulary,
+        policy: PolicyWeights,
     ) -> None:
         chat = isinstance(body, ChatBody)
-        self._choices = [_Choice(index, body, request, vocabulary) for index, request in enumerate(requests)]
+        self._choices = [_Choice(index, body, request, policy) for index, request in enumerate(requests)]
         self._prompt_tokens = sum(len(request.prompt_ids) for request in requests[:: body.n])
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
             "object": ("chat.completion.chunk" if body.stream else "chat.completion") if chat else "text_completion",
             "created": int(time.time()),
-            "model": name,
+            **steering,
         }
 
     def is_complete(self, progress: Mapping[int, Progress]) -> bool:

@@ -1,12 +1,14 @@
 """Starting and stopping the server."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any
 
 import uvicorn
 
 from prism_infer.engine.checks import usable_length
 from prism_infer.engine.engine import Engine
+from prism_infer.errors import PrismError
 from prism_infer.generation import Policy
 from prism_infer.serving.app import make_app
 from prism_infer.serving.limits import Limits
@@ -23,6 +25,8 @@ def serve(
     entries = len(policy.offsets) * (length + len(policy.config.inserted_ids))
     engine, metrics = Engine(policy, row_entries=entries, **engine_options), Metrics()
     engine.warm_up()
+    with suppress(PrismError):
+        _ = policy.grammars.table  # built now, since that would hold up every stream
     worker = Worker(engine, limits.max_queue, metrics)
     print(
         f"Serving {name!r}: up to {engine.max_rows} completions at once, or {engine.longest_rows} that may take all "

@@ -1,66 +1,104 @@
-"""Reading the `<tool_call>` blocks that follow a reply's thought."""
+"""Reading the tool calls in a reply, after its thought, in the forms of Qwen, ToolRL and Llama 3."""
 
 import json
 import re
 import uuid
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from prism_infer.prompts.text import THOUGHT_TAG
+from transformers.utils.chat_parsing import parse_response
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+from prism_infer.prompts.grammar import CLOSE_CALL, OPEN_CALL, functions_of
+from prism_infer.serving.thoughts import without_partial
 
-_THOUGHT = re.compile(rf"\s*{THOUGHT_TAG}")
-_SPACE = re.compile(r"\s*")
+_SPACE, _BETWEEN_BARE = re.compile(r"\s*"), re.compile(r"[\s;]*")
+_PYTHON_TAG = "<|python_tag|>"
+_FUNCTION_END = re.compile(rf"</function>\s*{CLOSE_CALL}")
+# Qwen3.5 and Qwen3-Coder write each argument as text in a tag, and only the tool's schema says what type it has.
+_TAGGED_ARGUMENTS = {
+    "start_anchor": OPEN_CALL,
+    "fields": {
+        "tool_calls": {
+            "open_pattern": r"<function=(?P<name>[^>]+)>",
+            "close": "</function>",
+            "repeats": True,
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {"content": "text"},
+    },
+}
 
 Call = dict[str, Any]
 
 
-def _split_thought(text: str, opening: str) -> tuple[str, str]:
-    """The thought with its tags, and the rest. One that is not closed is all of the text."""
-    if started := _THOUGHT.match(opening or text):
-        thought, closing, rest = text.partition(f"</{started[1]}>")
-        return thought + closing, rest
-    return "", text
+@dataclass(frozen=True)
+class CallReader:
+    """With `bare`, a reply that is nothing but JSON calls of known functions counts too."""
+
+    tools: list[dict[str, Any]]
+    bare: bool
+
+    def before_calls(self, text: str) -> str:
+        """The part of an unfinished reply that is certain to be content."""
+        start = text.lstrip()
+        if self.bare and (start.startswith(("{", _PYTHON_TAG)) or _PYTHON_TAG.startswith(start)):
+            return ""
+        return text.partition(OPEN_CALL)[0] if OPEN_CALL in text else without_partial(text, OPEN_CALL)
+
+    def split(self, text: str) -> tuple[str, list[Call]]:
+        """A finished reply's content and calls. A block that does not parse stays in the content."""
+        if self.bare and (calls := self._bare_calls(text.lstrip().removeprefix(_PYTHON_TAG))):
+            return "", calls
+        content, calls = "", []
+        done = search_from = 0
+        while (start := text.find(OPEN_CALL, search_from)) >= 0:
+            found, search_from = self._read_block(text, start + len(OPEN_CALL))
+            if found:
+                between = text[done:start]
+                content += between if between.strip() or not calls else ""
+                calls, done = calls + found, search_from
+        return content + (text[done:] if text[done:].strip() or not calls else ""), calls
+
+    def _bare_calls(self, text: str) -> list[Call]:
+        calls, end = _json_calls(text, 0, _BETWEEN_BARE)
+        names = {function["name"] for function in functions_of(self.tools)}
+        return calls if end == len(text) and all(call["function"]["name"] in names for call in calls) else []
+
+    def _read_block(self, text: str, start: int) -> tuple[list[Call], int]:
+        """The calls from `start` on and where their block ends, or none and `start`."""
+        calls, end = _json_calls(text, start, _SPACE)
+        if calls and text.startswith(CLOSE_CALL, end):
+            return calls, end + len(CLOSE_CALL)
+        if text.startswith("<function=", end) and not calls and (closing := _FUNCTION_END.search(text, end)):
+            with suppress(Exception):  # transformers' parser raises whatever it meets in a broken call
+                parsed = parse_response(text[end : closing.end()], _TAGGED_ARGUMENTS, prefix="", tools=self.tools)
+                return [_call(**call["function"]) for call in parsed["tool_calls"]], closing.end()
+        return [], start
 
 
-def before_calls(text: str, opening: str = "") -> str:
-    """The part of an unfinished reply that is certain to be content. `opening` is a thought's tag in the prompt."""
-    thought, rest = _split_thought(text, opening)
-    head = rest.partition(OPEN)[0]
-    held = next((size for size in range(len(OPEN) - 1, 0, -1) if head == rest and rest.endswith(OPEN[:size])), 0)
-    return thought + head[: len(head) - held]
+def _json_calls(text: str, at: int, gap: re.Pattern[str]) -> tuple[list[Call], int]:
+    """Calls one after another, and where they end. The JSON decides that, since an argument may hold a closing tag.
 
-
-def split_calls(text: str, opening: str = "") -> tuple[str, list[Call]]:
-    """A finished reply's content and calls. A block that does not parse stays in the content."""
-    content, rest = _split_thought(text, opening)
-    calls: list[Call] = []
-    done = search_from = 0
-    while (start := rest.find(OPEN, search_from)) >= 0:
-        found, search_from = _read_block(rest, start + len(OPEN))
-        if found:
-            between = rest[done:start]
-            content += between if between.strip() or not calls else ""
-            calls, done = calls + found, search_from
-    return content + (rest[done:] if rest[done:].strip() or not calls else ""), calls
-
-
-def _read_block(text: str, start: int) -> tuple[list[Call], int]:
-    """The calls from `start` on and where their block ends, or none and `start`.
-
-    Qwen writes one object per block with `arguments`; ToolRL writes one per line with `parameters`. The JSON decides
-    where a call ends, since an argument may hold the closing tag.
+    Qwen writes `arguments`, and ToolRL and Llama `parameters`.
     """
-    calls, at = [], start
-    while not text.startswith(CLOSE, at := _SPACE.match(text, at).end()):  # type: ignore[union-attr]
+    calls: list[Call] = []
+    while True:
+        at = gap.match(text, at).end()  # type: ignore[union-attr]
         try:
-            value, at = json.JSONDecoder().raw_decode(text, at)
+            value, end = json.JSONDecoder().raw_decode(text, at)
         except (ValueError, RecursionError):
-            return [], start
+            return calls, at
         match value:
             case {"name": str(name), "arguments": dict(given)} | {"name": str(name), "parameters": dict(given)}:
-                function = {"name": name.encode(errors="replace").decode(), "arguments": json.dumps(given)}
-                calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+                calls.append(_call(name, given))
+                at = end
             case _:
-                return [], start
-    return calls, at + len(CLOSE)
+                return calls, at
+
+
+def _call(name: str, arguments: dict[str, Any]) -> Call:
+    function = {"name": name.encode(errors="replace").decode(), "arguments": json.dumps(arguments)}
+    return {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}

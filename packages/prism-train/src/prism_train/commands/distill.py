@@ -41,8 +41,7 @@ def distill(arguments: Sequence[str]) -> None:
         dataset=dataset,
         eval_dataset=eval_dataset,
         rewards=rewards,
-        base_model=flags.get("base_model"),
-        **take(TrainConfig, flags),  # with gamma, which `distill` takes for the teacher
+        **take(TrainConfig, flags),  # with gamma and base_model, which `distill` takes for the teacher
     )
     if os.environ.get("RANK", "0") == "0":
         print(f"{json.dumps(report, indent=2)}\nThe student is in {flags['out']}")

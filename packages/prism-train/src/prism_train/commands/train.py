@@ -12,7 +12,8 @@ from prism_train.settings.recipe import Recipe, read_recipe
 
 def train(arguments: Sequence[str]) -> None:
     has_file = bool(arguments) and not arguments[0].startswith("-")
-    recipe = read_recipe(Path(arguments[0]), arguments[1:]) if has_file else read_recipe(None, arguments or ["--help"])
+    path, flags = (Path(arguments[0]), arguments[1:]) if has_file else (None, arguments or ["--help"])
+    recipe = read_recipe(path, flags, check_source)
     _check_names(recipe)
 
     from prism_train.data.tables import load_data
@@ -26,7 +27,7 @@ def train(arguments: Sequence[str]) -> None:
 
 
 def _check_names(recipe: Recipe) -> None:
-    """The trainer would find these typos too, but only after its slow imports."""
+    """With the flags applied. The trainer would find these typos too, but only after its slow imports."""
     for source in filter(None, (recipe.data.dataset, recipe.data.eval_dataset)):
         check_source(source)
     for spec in (*recipe.rewards.values(), *recipe.monitors.values()):

@@ -14,7 +14,7 @@ from datasets import Dataset
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from prism_infer import Policy, PrismError
-from prism_infer.internal import context_length, encode_prompt, starts_turn
+from prism_infer.internal import Tools, context_length, encode_prompt, starts_turn
 from prism_train.data.exact import exactly, table_of
 
 logger = logging.getLogger("prism")
@@ -48,6 +48,8 @@ class Prompts:
         max_length: int | None,
         drop_overlong: bool,
         tools_column: str | None = None,
+        tools: Tools = None,
+        raw: bool | None = None,
         today: datetime | None = None,
     ) -> None:
         if not isinstance(dataset, Dataset):
@@ -68,11 +70,12 @@ class Prompts:
             if not row["prompt"] or (isinstance(row["prompt"], str) and row["prompt"].isspace()):
                 raise PrismError(f"row {number} (counting from 0) has an empty prompt; fill or remove it")
             try:
-                ids = encode_prompt(tokenizer, row["prompt"], tools=row.get(tools_column), today=today)
+                own = {"tools": row.get(tools_column) or tools, "arguments": row.get("chat_template_kwargs")}
+                ids = encode_prompt(tokenizer, row["prompt"], **own, raw=raw, today=today)
             except PrismError as error:
                 hint = ", and set tools_column: null" if "ignores tools" in str(error) else ""
                 raise PrismError(f"row {number}: {error}{hint}") from None
-            if not starts_turn(tokenizer, row["prompt"]):
+            if not starts_turn(tokenizer, row["prompt"], raw):
                 self._continued.add(number)
             if max_length is not None and len(ids) > max_length:
                 overlong[number] = len(ids)
@@ -99,8 +102,13 @@ class Prompts:
         cls, dataset: Dataset, policy: Policy, new_tokens: int, *, most: int | None = None, drop_overlong: bool = False
     ) -> Self:
         longest = prompt_limit(policy.model.config, new_tokens + len(policy.config.inserted_ids), most)
-        column = policy.config.tools_column
-        return cls(dataset, policy.tokenizer, max_length=longest, drop_overlong=drop_overlong, tools_column=column)
+        config = policy.config
+        prompting: dict[str, Any] = {
+            "tools_column": config.tools_column,
+            "tools": config.tools,
+            "raw": config.raw_prompts,
+        }
+        return cls(dataset, policy.tokenizer, max_length=longest, drop_overlong=drop_overlong, **prompting)
 
     def sample(self, count: int | None) -> list[int]:
         """That many of the usable rows, always the same ones, or all of them."""

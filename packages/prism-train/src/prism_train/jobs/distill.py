@@ -13,7 +13,6 @@ from datasets import Dataset
 
 from prism_infer import Policy, PrismError
 from prism_infer.internal import (
-    ADAPTER_WEIGHTS,
     CONFIG,
     PREFIXES,
     Group,
@@ -21,7 +20,6 @@ from prism_infer.internal import (
     Weights,
     blame,
     check_unused,
-    find_base,
     first_base,
     locate,
     normalize_weights,
@@ -69,7 +67,9 @@ class Distiller(Loop):
     ) -> None:
         self.teacher_config, self.steering, self._base_model = read_config(teacher), steering, base_model
         self.blended = tuple(self.teacher_config.rewards) if config.method == "blend" else ()
-        config = dataclasses.replace(config, tools_column=self.teacher_config.tools_column)
+        config = dataclasses.replace(
+            config, tools_column=self.teacher_config.tools_column, base_model=str(base_model) if base_model else None
+        )
         # A blend's teacher is known by its coefficients at each end, since they are linear in the weights.
         ends = [self._teacher_at(self.teacher_config.all_on(name)) for name in self.blended]
         coefficients = ends or self._teacher_at(steering["weights"])
@@ -78,16 +78,8 @@ class Distiller(Loop):
         others = {"coefficients": coefficients, "teacher's offsets": offsets}
         self.identity = dataclasses.replace(self.identity, others=others)
 
-    def architecture(self) -> tuple[str, str | None]:
-        teacher = self.teacher_config
-        return (
-            find_base(teacher, Path(self.model), self._base_model)
-            if ADAPTER_WEIGHTS in teacher.files
-            else (self.model, None)
-        )
-
     @cached_property
-    def origin(self) -> tuple[str, str | None]:
+    def first_model(self) -> tuple[str, str | None]:
         """The teacher's first base model, where it is now."""
         return first_base(Path(self.model), self.teacher_config, self._base_model)
 
@@ -109,9 +101,9 @@ class Distiller(Loop):
     def start(self) -> Learner:
         loaded, teacher = self.teacher, self.teacher_config
         self.teacher = dataclasses.replace(loaded, model=self.frozen_copy(loaded.model))
-        student = Policy.from_model(loaded.model, self.tokenizer)
-        kept = {"stop_token_ids", "tools_column", *(("default_weights", "always_on") if self.blended else ())}
-        own = dict(zip(("base_model", "base_revision"), self.origin, strict=True), blended=self.blended)
+        student, (base, revision) = self.untrained(loaded), self.first_model
+        kept = ("default_weights", "always_on") if self.blended else ()
+        own = {"base_model": base, "base_revision": revision, "base_fingerprint": None, "blended": self.blended}
         student.config = student.config.model_copy(update={name: getattr(teacher, name) for name in kept} | own)
         return Learner(student, self.objective(), self.config, self.cluster)
 
@@ -213,7 +205,7 @@ def _ship(loop: Distiller, student: Path, out: Path, replaced: Path) -> None:
         if config.blended or name != PREFIXES:
             (out / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(student / name, out / name)
-    use_base_files(out, loop.origin, trust_remote_code=loop.config.trust_remote_code)
+    use_base_files(out, loop.first_model, trust_remote_code=loop.config.trust_remote_code)
     if config.blended:
         files = sorted(path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file())
         tuned = read_config(replaced, whole=False) if (replaced / CONFIG).exists() else config

@@ -3,14 +3,16 @@
 import copy
 import dataclasses
 import logging
-from collections.abc import Mapping
-from types import SimpleNamespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
+from torch import nn
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 
 from prism_infer import Policy, PolicyConfig, PrismError
-from prism_infer.internal import Location
+from prism_infer.internal import Location, read_config
 from prism_rewards import Reward, RewardSpec, load_reward
 from prism_rewards.internal import reference_to
 from prism_train.algorithms.algorithm import Algorithm, BranchedAlgorithm
@@ -22,21 +24,24 @@ from prism_train.algorithms.loading import (
     name_of,
     parameters_of,
 )
+from prism_train.jobs.inheritance import check_heir, inherit, prefix_length
 from prism_train.jobs.warm_start import WarmStart, warm_start_config
 from prism_train.learner.frozen import Frozen
 from prism_train.learner.learner import Learner
 from prism_train.learner.objectives import Reinforce
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.sampling import Samples
-from prism_train.rollout.scoring import Scored, score_samples
+from prism_train.rollout.scoring import Scored, score_samples, trainer_state
 from prism_train.run.definitions import definition_of, reward_definition
 from prism_train.run.earlier import FORMULAS, with_recorded_defaults
 from prism_train.run.folder import EVAL_PROMPTS, PROMPTS
+from prism_train.run.hub import make_repository, push
 from prism_train.run.loop import Loop
 from prism_train.run.metrics import Metrics, completion_rows, default_weight_metrics, scored_metrics, steering_metrics
 from prism_train.run.notices import DriftWatch, SignalWatch
 from prism_train.run.saved import save_prompts
 from prism_train.run.secrets import without_secrets
+from prism_train.run.starting_point import StartingPoint
 from prism_train.run.trust import remember
 from prism_train.settings.config import TrainConfig
 
@@ -47,19 +52,21 @@ class Trainer(Loop):
     """Trains PRISM, a blend, a baseline or your own algorithm.
 
     Args:
-        model: a hub id or a folder.
+        model: a hub id or a folder of a model, a PEFT adapter, a run or a policy; or a loaded model, which is copied.
         rewards: by name, TRL reward functions or anything else that `prism_rewards.load_reward` takes.
         dataset: has a `prompt` column of strings or messages; rewards receive its other columns.
         eval_dataset: held-out rows, scored every `eval_steps` at the default weights and at each reward's own end.
         monitors: like rewards, but only logged, such as a refusal rate.
         algorithm: in place of the one that `config.method` names.
+        processing_class: the tokenizer of a loaded model.
+        callbacks: transformers' `TrainerCallback`s, besides those that the config names.
     """
 
     kind = "train"
 
     def __init__(
         self,
-        model: Location,
+        model: Location | nn.Module,
         rewards: Mapping[str, RewardSpec],
         dataset: Dataset,
         config: TrainConfig,
@@ -67,6 +74,8 @@ class Trainer(Loop):
         monitors: Mapping[str, RewardSpec] | None = None,
         *,
         algorithm: Algorithm | None = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
+        callbacks: Sequence[TrainerCallback] = (),
     ) -> None:
         if not isinstance(rewards, Mapping) or not rewards:
             raise PrismError("rewards must map names to rewards, such as {'correct': my_function}")
@@ -79,8 +88,15 @@ class Trainer(Loop):
         config = with_recorded_defaults(config)
         self.algorithm = load_algorithm(config) if algorithm is None else algorithm
         self._inserts = config.insert_prefix and isinstance(self.algorithm, BranchedAlgorithm)
-        super().__init__(model, dataset, config, inserted=(config.prefix_length or 1) if self._inserts else 0)
+        if isinstance(model, nn.Module) != (processing_class is not None):
+            raise PrismError("give a loaded model together with its tokenizer as processing_class, or neither")
+        start: Any = (model, processing_class) if isinstance(model, nn.Module) else model
+        origin = StartingPoint.of(start, config.model_revision, config.base_model)
+        self._prefix_length = prefix_length(origin.policy, config)
+        super().__init__(origin, dataset, config, inserted=(self._prefix_length or 1) if self._inserts else 0)
         config = self.config
+        for callback in (*config.callbacks, *callbacks):
+            self.callbacks.add(callback)
         self.eval_prompts = None if eval_dataset is None else self.encode(eval_dataset)
         if self.eval_prompts and self.cluster.is_main and (seen := self.prompts.shared_with(self.eval_prompts)):
             logger.warning("%d of the %d held-out prompts are trained on too.", seen, len(self.eval_prompts.numbers))
@@ -93,7 +109,7 @@ class Trainer(Loop):
         parameters = {
             f"the algorithm's {name}": value for name, value in without_secrets(parameters_of(self.algorithm)).items()
         }
-        others = FORMULAS if config.rule == "branch" else parameters
+        others = (FORMULAS if config.rule == "branch" else parameters) | self.cluster.on_main(origin.base_identity)
         definitions = {f"reward {name!r}": reward_definition(reward) for name, reward in self.rewards.items()}
         if ":" in config.method:
             definitions["the algorithm"] = definition_of(type(self.algorithm))
@@ -101,12 +117,22 @@ class Trainer(Loop):
             self.identity, rewards=list(rewards), definitions=definitions, others=others
         )
         self.algorithm.setup(config, self.rewards)
+        if origin.policy and not self.folder.started:
+            check_heir(origin.policy, self.algorithm, config)
         self._first_state = copy_state(self.algorithm)
         self._watches: list[SignalWatch | DriftWatch] = []
         self._warm_start = None
         if config.warm_start_steps:
-            self._warm_start = WarmStart(model, dataset, warm_start_config(config, self.folder.path / "warm_start"))
-        self.merge = bool(config.warm_start_steps)  # or the policy would depend on a folder beside it
+            self._warm_start = WarmStart(origin, dataset, warm_start_config(config, self.folder.path / "warm_start"))
+        # Or the policy would depend on a folder that may change, or that the hub's users do not have.
+        self.merge = bool(config.warm_start_steps) or not origin.lasts or (config.push_to_hub and not origin.revision)
+
+    def train(self) -> Path:
+        repository = self.cluster.on_main(lambda: make_repository(self.config)) if self.config.push_to_hub else None
+        policy = super().train()
+        if repository:
+            self.cluster.on_main(lambda: push(policy, repository))
+        return policy
 
     def start(self) -> Learner:
         config, cluster = self.config, self.cluster
@@ -118,7 +144,8 @@ class Trainer(Loop):
         policy, reference = self._untrained_policy(), None
         if config.beta:
             base = dataclasses.replace(policy, model=self.frozen_copy(policy.model))
-            reference = Frozen(base, lambda _: (1.0,), config.temperature)  # all untrained branches are the same
+            usual = policy.config.coefficients() if policy.offsets.any() else (1.0,)  # untrained branches are alike
+            reference = Frozen(base, lambda _: usual, config.temperature)
         return Learner(policy, Reinforce(config, policy.config.branches), config, cluster, reference=reference)
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
@@ -172,23 +199,30 @@ class Trainer(Loop):
 
     def _untrained_policy(self) -> Policy:
         config, algorithm = self.config, self.algorithm
-        policy = self.load_base(
-            self._warm_start.train() if self._warm_start else self.model,
-            list(self.rewards) if isinstance(algorithm, BranchedAlgorithm) else None,
-            prefix_length=config.prefix_length,
-            insert_prefix=self._inserts,
+        start = self.load_start(
+            StartingPoint.of(self._warm_start.train(), None, None) if self._warm_start else self.origin
         )
+        if (
+            self.origin.policy
+            and not self._warm_start
+            and read_config(Path(self.model)).step != self.origin.policy.step
+        ):
+            raise PrismError(f"{self.model} has trained further meanwhile; start from one of its checkpoints")
+        rewards = list(self.rewards) if isinstance(algorithm, BranchedAlgorithm) else None
+        policy = self.untrained(start, rewards, prefix_length=self._prefix_length, insert_prefix=self._inserts)
         changes = algorithm.policy_fields() | {"gamma": config.gamma}
         if config.prefix_learning_rate is None:
             changes["prefix_scale"] = 1.0  # so that the offsets are plain embedding weights, as in Equation 16
         policy.config = policy.config.model_copy(update=changes)
         policy.offsets = policy.offsets[: len(algorithm.branches)]
+        inherit(policy, start)
         return policy
 
     def _score(self, samples: Samples, scorers: Mapping[str, Reward], step: int) -> Scored:
         config = self.config
         epoch = (step - 1) * config.prompts_per_step / len(self.prompts.numbers)
-        state = SimpleNamespace(global_step=step - 1, max_steps=self.steps, epoch=epoch)
+        name = f"{self.model_config.model_type}-{config.run_name or self.folder.path.resolve().name}"
+        state = trainer_state(name, step - 1, self.steps, epoch)
         return score_samples(samples, scorers, self.cluster, timeout_s=config.reward_timeout_s, trainer_state=state)
 
     def _report(self, scored: Scored, policy: PolicyConfig, step: int) -> None:

@@ -14,6 +14,7 @@ from prism_train.learner.objectives import supervise
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.run.earlier import with_recorded_defaults
 from prism_train.run.loop import Loop
+from prism_train.run.starting_point import Start, StartingPoint
 from prism_train.settings.config import FREE, WARM, TrainConfig, tagged
 
 logger = logging.getLogger("prism")
@@ -39,8 +40,10 @@ def warm_start_config(config: TrainConfig, output_dir: Location) -> TrainConfig:
 class WarmStart(Loop):
     kind = "warm start"
 
-    def __init__(self, model: Location, dataset: Dataset, config: TrainConfig) -> None:
+    def __init__(self, model: Start | StartingPoint, dataset: Dataset, config: TrainConfig) -> None:
         super().__init__(model, dataset, config)
+        if (earlier := self.origin.policy) and len(earlier.mixed) > 1:
+            raise PrismError("a warm start would drop the starting policy's steering; set warm_start_steps: 0")
         column = config.warm_start_column
         if column not in dataset.column_names:
             raise PrismError(f"the warm start needs a column {column!r} of example replies; set warm_start_column")
@@ -71,7 +74,7 @@ class WarmStart(Loop):
         return replies
 
     def start(self) -> Learner:
-        policy = self.load_base(self.model)
+        policy = self.untrained(self.load_start(self.origin))
         self._end = [turn_end_id(self.tokenizer, policy.config.stop_token_ids)]
         return Learner(policy, supervise, self.config, self.cluster)
 

@@ -15,10 +15,11 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from prism_infer import PrismError
+from prism_infer import Policy, PrismError
 from prism_infer.internal import (
     Adapter,
     Blender,
+    Factors,
     RewardAdapters,
     base_weight,
     blame,
@@ -53,6 +54,17 @@ def _reward_adapters(model: PreTrainedModel, config: TrainConfig, count: int) ->
     return RewardAdapters.untrained(model, names, count, config.blend_rank, derive_seed(config.seed, "blend"))
 
 
+def _going_on(untrained: RewardAdapters, earlier: RewardAdapters) -> RewardAdapters:
+    """`earlier` is all zeros for a new reward, which could learn nothing from there."""
+    if untrained.rank != earlier.rank or not earlier.layers.keys() <= untrained.layers.keys():
+        raise PrismError(f"the starting policy's adapters need blend_rank: {earlier.rank}, and its lora_target_modules")
+    kept = {
+        name: Factors(torch.where(down.any(1, keepdim=True), down, untrained.layers[name].down), up)
+        for name, (down, up) in earlier.layers.items()
+    }
+    return RewardAdapters(untrained.layers | kept, untrained.count)
+
+
 def _checkpointed(switch: SimpleNamespace, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
     if switch.on and torch.is_grad_enabled():
         return checkpoint(forward, *inputs, use_reentrant=False, **options)
@@ -63,10 +75,11 @@ class Backbone:
     """The model stays in eval mode, which turns off every kind of dropout. `with_dropout` turns on LoRA's alone.
 
     Args:
-        blended: how many rewards get an adapter of their own, which `blender` then holds.
+        policy: if it is a blend, `blender` holds its rewards' adapters, which go on from any that it has.
     """
 
-    def __init__(self, model: PreTrainedModel, config: TrainConfig, device: torch.device, blended: int = 0) -> None:
+    def __init__(self, policy: Policy, config: TrainConfig, device: torch.device) -> None:
+        model, blended = policy.model, len(policy.config.blended)
         self.model, self._dtype = model, model.dtype
         self._plain = copy_model(model, lambda data: data.new_empty(0)).to(device)
         self._pairs = list(zip(self._plain.parameters(), model.parameters(), strict=True))
@@ -80,6 +93,8 @@ class Backbone:
             layers = adapters.layers.items()
             adapted = {name: factors for name, factors in layers if isinstance(model.get_submodule(name), LoraLayer)}
             adapters = RewardAdapters(adapted, blended)
+        if adapters and policy.reward_adapters:
+            adapters = _going_on(adapters, policy.reward_adapters)
         self.blender = Blender(model, adapters).requires_grad_() if adapters else None
         self._lora = {id(base_weight(m)): m for m in model.modules() if isinstance(m, LoraLayer)}
         for layer in self._lora.values():

@@ -21,7 +21,10 @@ def make_optimizer(parameters: Iterable[Any], config: TrainConfig, *, weight_dec
     """The learner sets the rate before each step."""
     if config.optim == "sgd":
         return torch.optim.SGD(parameters, weight_decay=weight_decay)
-    return torch.optim.AdamW(parameters, weight_decay=weight_decay, fused=config.distributed == "ddp" or None)
+    moments: dict[str, Any] = {"betas": (config.adam_beta1, config.adam_beta2), "eps": config.adam_epsilon}
+    return torch.optim.AdamW(
+        parameters, **moments, weight_decay=weight_decay, fused=config.distributed == "ddp" or None
+    )
 
 
 def trainable(module: nn.Module) -> dict[str, nn.Parameter]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from prism_infer import Policy, PrismError
 from prism_infer.internal import rope_switch
+from prism_train.learner.averaging import loss_weights
 from prism_train.learner.backbone import Backbone
 from prism_train.learner.backends import TorchBackend, ZeroBackend
 from prism_train.learner.frozen import Frozen
@@ -57,7 +58,7 @@ class Learner:
         # Activations, and under full training the gradients and Adam's two moments, all of which come later.
         shards = 1 if config.distributed == "ddp" else cluster.size
         self.update_gb = activation_gb(cluster.device) + (0 if config.lora_rank else 12 * size / shards / 1e9)
-        self.backbone = Backbone(policy.model, config, cluster.device, len(policy.config.blended))
+        self.backbone = Backbone(policy, config, cluster.device)
         head = Head(policy, config.temperature, cluster.dtype)
         module = RoutedLoss(policy.model, head, self.backbone.blender, has_negative=policy.config.has_negative)
         self.backend = (TorchBackend if config.distributed == "ddp" else ZeroBackend)(module, config, cluster)
@@ -137,7 +138,8 @@ class Learner:
     def _micro_batches(self, rollouts: Rollouts) -> list[MicroBatch]:
         sizes, checkpointed = self._slicer(rollouts.groups)
         self.backbone.set_checkpointing(checkpointed)
-        return micro_batches(rollouts, sizes, self._start.config, self._cluster.device)
+        weights = loss_weights(rollouts, self._config, self._cluster)
+        return micro_batches(rollouts, sizes, self._start.config, self._cluster.device, weights)
 
     def _forward(self, batch: MicroBatch, objective: Objective) -> dict[str, Tensor]:
         return self.backend.module(batch, self._start.config.prefix_scale * self.offsets.values, objective)

@@ -26,10 +26,16 @@ class MicroBatch:
     sampler_logprobs: Tensor | None  # [T]
     old_logprobs: Tensor | None  # [T]
     reference_logprobs: Tensor | None  # [T]
+    loss_weights: Tensor | None  # [T]
 
     @cached_property
     def packing(self) -> Packing:
         return pack(self._fed_groups(), self.policy.prefix_length, self.tokens.device)
+
+    def completion_means(self, values: Tensor) -> Tensor:
+        """Each token's value replaced by its completion's mean. [K,T] -> [K,T]."""
+        lengths = [len(completion) for group in self.groups for completion in group.completions]
+        return torch.cat([part.mean(1, keepdim=True).expand_as(part) for part in values.split(lengths, 1)], 1)
 
     def features(self, model: PreTrainedModel, offsets: Tensor, *, training: bool = False) -> Tensor:
         """The model's features under each of the scaled `offsets`. -> [K,T,F]."""
@@ -42,7 +48,11 @@ class MicroBatch:
 
 
 def micro_batches(
-    rollouts: Rollouts, sizes: Sequence[int], policy: PolicyConfig, device: torch.device
+    rollouts: Rollouts,
+    sizes: Sequence[int],
+    policy: PolicyConfig,
+    device: torch.device,
+    loss_weights: Tensor | None = None,
 ) -> list[MicroBatch]:
     """Slices of that many completions each. A slice may end inside a group."""
     members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
@@ -68,6 +78,7 @@ def micro_batches(
                 _part(rollouts.sampler_logprobs, span, device),
                 _part(rollouts.old_logprobs, span, device),
                 _part(rollouts.reference_logprobs, span, device),
+                None if loss_weights is None else loss_weights[rows, columns].to(device),
             )
         )
         start = span.stop

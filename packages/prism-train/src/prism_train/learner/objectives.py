@@ -33,14 +33,17 @@ class Reinforce:
             with torch.no_grad():
                 old = forward.mixture_logprobs() if each_branch else logprobs[0].detach()
         low, high = config.epsilon, config.epsilon_high or config.epsilon
-        ratio = (logprobs.detach() - old).exp()
+        own = (
+            old + batch.completion_means(logprobs - old) if config.importance_sampling_level == "sequence" else logprobs
+        )
+        ratio, counts = (own.detach() - old).exp(), 1 if batch.loss_weights is None else batch.loss_weights
         clipped = ((ratio > 1 + high) & (batch.advantages > 0)) | ((ratio < 1 - low) & (batch.advantages < 0))
         if each_branch:
-            losses = branch_loss(logprobs, old, batch.advantages, epsilon=low, epsilon_high=high)
+            losses = branch_loss(own, old, batch.advantages, epsilon=low, epsilon_high=high)
         else:
-            losses = clipped_loss(logprobs[0], old, batch.advantages[0], epsilon=low, epsilon_high=high)
+            losses = clipped_loss(own[0], old, batch.advantages[0], epsilon=low, epsilon_high=high)
         sums = {
-            "loss": losses.sum(),
+            "loss": (counts * losses).sum(),
             "clip_ratio": clipped.float().mean(0).sum(),
             "surprisal": -old.sum(),
         }
@@ -48,8 +51,9 @@ class Reinforce:
             sums["sampler_logprob_gap"] = (old - batch.sampler_logprobs).abs().sum()
         if batch.reference_logprobs is not None:
             held = logprobs[: forward.positives]
-            kl = kl_estimate(held, batch.reference_logprobs.expand_as(held)).sum()
-            sums |= {"loss": sums["loss"] + config.beta * kl, "kl": kl / len(held)}
+            kl = kl_estimate(held, batch.reference_logprobs.expand_as(held))
+            kl = kl * (held - old).exp() if config.use_bias_correction_kl else kl
+            sums |= {"loss": sums["loss"] + config.beta * (counts * kl).sum(), "kl": kl.sum() / len(held)}
         return sums | (self._drift(forward) if len(self.branches) > 1 else {})
 
     def _drift(self, forward: Forward) -> dict[str, Tensor]:

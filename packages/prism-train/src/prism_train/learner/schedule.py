@@ -12,7 +12,5 @@ def rate_factor(config: TrainConfig, step: int) -> float:
     Its warm-up starts at 0, which would throw the first rollouts away, so ours runs one step ahead of it.
     """
     name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
-    (factor,) = get_scheduler(
-        name, torch.optim.SGD([torch.zeros(())]), config.warmup_steps, config.max_steps
-    ).lr_lambdas
-    return 1.0 if step == config.warmup_steps else factor(step if step < config.warmup_steps else step - 1)
+    (factor,) = get_scheduler(name, torch.optim.SGD([torch.zeros(())]), config.warmup, config.max_steps).lr_lambdas
+    return 1.0 if step == config.warmup else factor(step if step < config.warmup else step - 1)

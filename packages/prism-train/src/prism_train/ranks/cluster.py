@@ -33,7 +33,7 @@ class Cluster:
         self.accelerator = Accelerator(
             cpu=config.use_cpu or not torch.cuda.is_available(),
             mixed_precision="no",  # the learner sets precision itself
-            log_with=list(config.report_to) or None,
+            log_with=config.trackers or None,
             project_dir=config.output_dir,
             kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False), patience],
         )

@@ -21,6 +21,7 @@ class Rollouts:
         old_logprobs: the mixture's, as the learner computes them before it learns from these rollouts. They are the
             ratio's denominator. None means that a step has one update, whose own forward pass gives them.
         reference_logprobs: the base model's, for the KL term.
+        finished: [B,G], false where a completion was cut off.
     """
 
     groups: list[Group]
@@ -29,6 +30,7 @@ class Rollouts:
     sampler_logprobs: Tensor | None = None
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
+    finished: Tensor | None = None
 
     @classmethod
     def unweighted(cls, groups: Sequence[Group], coefficients: Tensor | None = None) -> Self:
@@ -52,6 +54,7 @@ class Rollouts:
                 select(self.sampler_logprobs, part),
                 select(self.old_logprobs, part),
                 select(self.reference_logprobs, part),
+                None if self.finished is None else self.finished[part::count],
             )
             for part in range(count)
         ]

@@ -36,7 +36,8 @@ class Samples:
         if advantages is None:
             return Rollouts.unweighted(groups, self.coefficients[mine])
         logprobs = torch.tensor([value for b in mine for completion in self.groups[b] for value in completion.logprobs])
-        return Rollouts(groups, self.coefficients[mine], advantages[mine], sampler_logprobs=logprobs)
+        finished = torch.tensor([[c.finish_reason != "length" for c in self.groups[b]] for b in mine])
+        return Rollouts(groups, self.coefficients[mine], advantages[mine], sampler_logprobs=logprobs, finished=finished)
 
 
 @dataclass

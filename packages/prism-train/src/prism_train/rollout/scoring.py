@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -27,6 +28,13 @@ class Scored:
             for name in names
         ]
         return torch.tensor(columns, dtype=torch.float64).T.unflatten(0, (len(self.samples.groups), -1))
+
+
+def trainer_state(
+    experiment_name: str, global_step: int = 0, max_steps: int = 1, epoch: float = 0.0
+) -> SimpleNamespace:
+    """What rewards are told of the run. verl's scorers look in its name for the model's family."""
+    return SimpleNamespace(global_step=global_step, max_steps=max_steps, epoch=epoch, experiment_name=experiment_name)
 
 
 def score_samples(

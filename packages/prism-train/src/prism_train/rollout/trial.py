@@ -10,6 +10,7 @@ from prism_infer.internal import DEFAULT_BATCH_SIZE, PerPrompt, Weights, opened_
 from prism_rewards import Reward, score
 from prism_rewards.internal import DEFAULT_TIMEOUT_S
 from prism_train.display.progress import progress_bar
+from prism_train.rollout.scoring import trainer_state
 
 SCORE_BATCH = 256
 
@@ -66,7 +67,8 @@ def try_policy(
         weights=weights,
         gamma=gamma,
         strength=strength,
-        tools=[row.get(policy.config.tools_column or "") for _, row in items],
+        tools=[row.get(policy.config.tools_column or "") or None for _, row in items],
+        chat_template_kwargs=[row.get("chat_template_kwargs") for _, row in items],
     )
     openings = [opened_thought(policy.vocabulary, request.prompt_ids) for request in requests]
     with progress_bar(show=progress) as bar:
@@ -74,12 +76,21 @@ def try_policy(
         for completion in decoder.in_order(requests):
             completions.append(completion)
             bar.advance(task)
-    trials = []
+    trials, state = [], trainer_state(policy.model.config.model_type)
     for start in range(0, len(items), SCORE_BATCH):
         part = slice(start, start + SCORE_BATCH)
         numbers, data = zip(*items[part], strict=True)
         texts, ids = [c.text for c in completions[part]], [c.token_ids for c in completions[part]]
-        scores = score(rewards, data, texts, ids, row_numbers=numbers, timeout_s=timeout_s, openings=openings[part])
+        scores = score(
+            rewards,
+            data,
+            texts,
+            ids,
+            row_numbers=numbers,
+            timeout_s=timeout_s,
+            openings=openings[part],
+            trainer_state=state,
+        )
         trials += [
             Trial(number, requests[start + i].prompt_ids, openings[start + i], completions[start + i], scores.of(i))
             for i, number in enumerate(numbers)

@@ -100,8 +100,9 @@ def _deciding(record: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {item.name: item.default for item in dataclasses.fields(TrainConfig) if item.name not in free}
     settings = {name: value for name, value in record["config"].items() if name not in free}
     deciding: dict[str, Any] = _as_saved({**record["identity"], **defaults, **settings})
+    del deciding["warmup_ratio"]  # `warmup_steps` has what it comes to
     if deciding.get("model weights"):
         del deciding["model"]
-    if (schedule := deciding["lr_scheduler_type"]) != "constant":
+    if (schedule := deciding["lr_scheduler_type"]) in ("linear", "cosine"):
         deciding[f"max_steps, the length of the {schedule} schedule,"] = record["config"]["max_steps"]
     return deciding

@@ -14,19 +14,17 @@ from typing import Any
 import torch
 from accelerate.utils import set_seed
 from datasets import Dataset
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from prism_infer import Policy, PrismError
+from prism_infer import Policy, PolicyConfig, PrismError
 from prism_infer.internal import (
-    Location,
     NotFinite,
     blame,
     copy_model,
     derive_seed,
-    exact_revision,
     load_tokenizer,
     read_config,
-    source_name,
+    set_template,
     weights_fingerprint,
 )
 from prism_train.data.prompts import Prompts, prompt_limit
@@ -34,13 +32,24 @@ from prism_train.learner.learner import Learner
 from prism_train.ranks.cluster import SHARED_ERRORS, Cluster
 from prism_train.rollout.rollouts import Rollouts
 from prism_train.rollout.sampling import Sampler
+from prism_train.run.callbacks import Callbacks
 from prism_train.run.checkpoint import load_checkpoint, save_checkpoint
 from prism_train.run.folder import RunFolder
 from prism_train.run.identity import RunIdentity, config_fingerprint
 from prism_train.run.metrics import Metrics, mean_metrics
 from prism_train.run.record import next_record, start_time
+from prism_train.run.starting_point import Start, StartingPoint
 from prism_train.run.step_bar import StepBar
+from prism_train.run.trackers import tracking
 from prism_train.settings.config import TrainConfig
+
+_OF_THE_MODEL = ("base_model", "base_revision", "base_fingerprint", "text_only_base")
+
+
+def _with_prompting_of(earlier: PolicyConfig | None, config: TrainConfig) -> TrainConfig:
+    """A run prompts as the policy that it starts from did, unless it says otherwise."""
+    names = [name for name in ("tools", "raw_prompts") if earlier and getattr(config, name) is None]
+    return dataclasses.replace(config, **{name: getattr(earlier, name) for name in names})
 
 
 class SaveFailed(PrismError):
@@ -53,28 +62,29 @@ class Loop(ABC):
     kind: str
     merge = True  # whether the saved policy is a whole model even under LoRA
 
-    def __init__(self, model: Location, dataset: Dataset, config: TrainConfig, *, inserted: int = 0) -> None:
+    def __init__(
+        self, model: Start | StartingPoint, dataset: Dataset, config: TrainConfig, *, inserted: int = 0
+    ) -> None:
         """`inserted` is how many tokens a prefix adds to each prompt."""
-        for tracker in config.report_to:
+        for tracker in config.trackers:
             if importlib.util.find_spec(tracker) is None:
                 raise PrismError(f"report_to needs {tracker}: install prism-train's extra [{tracker}]")
-        self.model, self.config, self._inserted = source_name(model), config, inserted
+        self.origin = origin = StartingPoint.of(model, config.model_revision, config.base_model)
+        config = _with_prompting_of(origin.policy, config)
+        self.model, self.config, self._inserted = origin.source, config, inserted
+        self.callbacks = Callbacks()
         self.cluster, self.folder = Cluster(config), RunFolder(config.output_dir)
         self.folder.check_ours()
         self.started = self.cluster.on_main(lambda: start_time(self.folder))
         self.sampler = Sampler(config, self.cluster)
-        self.hub_options: dict[str, Any] = {
-            "revision": exact_revision(self.model, config.model_revision),
-            "trust_remote_code": config.trust_remote_code,
-        }
-        self.tokenizer = load_tokenizer(self.model, **self.hub_options)
+        self.tokenizer = self._load_tokenizer()
         self.prompts = self.encode(dataset)
         self.steps = config.steps_for(len(self.prompts.numbers))
         self.config = config = dataclasses.replace(config, max_steps=self.steps)
         self.identity = RunIdentity(
             kind=self.kind,
             model=self.model,
-            model_revision=self.hub_options["revision"],
+            model_revision=origin.revision,
             weights=self.cluster.on_main(lambda: weights_fingerprint(self.model)),
             model_config=config_fingerprint(self.model),
             data=self.prompts.fingerprint,
@@ -107,15 +117,13 @@ class Loop(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         assert not state
 
-    def architecture(self) -> tuple[str, str | None]:
-        """The model, and its revision, whose config.json describes what is trained."""
-        return self.model, self.hub_options["revision"]
-
     @cached_property
     def model_config(self) -> PreTrainedConfig:
-        source, revision = self.architecture()
+        source, revision = self.origin.architecture
         with blame(f"cannot load the config of model {source!r}"):
-            return AutoConfig.from_pretrained(source, **self.hub_options | {"revision": revision})
+            return AutoConfig.from_pretrained(
+                source, revision=revision, trust_remote_code=self.config.trust_remote_code
+            )
 
     def encode(self, dataset: Dataset) -> Prompts:
         config = self.config
@@ -127,19 +135,43 @@ class Loop(ABC):
             ),
             drop_overlong=config.overlong_prompts == "drop",
             tools_column=config.tools_column,
+            tools=config.tools,
+            raw=config.raw_prompts,
             today=self.started,
         )
         self.sampler.longest_prompt = max(self.sampler.longest_prompt, prompts.longest)
         return prompts
 
-    def load_base(self, source: Location, rewards: Sequence[str] | None = None, **options: Any) -> Policy:
-        """An untrained policy, with the model loaded as the run's last checkpoint had it."""
-        cluster, saved = self.cluster, self.folder.policy
+    def load_start(self, origin: StartingPoint) -> Policy:
+        """A policy as it was saved, or one branch around any other model, loaded as the last checkpoint had it."""
+        cluster, saved, trust = self.cluster, self.folder.policy, self.config.trust_remote_code
+        options: dict[str, Any] = {"dtype": cluster.dtype, "device": cluster.device, "trust_remote_code": trust}
+        if origin.policy and not origin.lasts:
+            return Policy.from_pretrained(origin.source, base_model=self.config.base_model, **options)
+        if origin.base:
+            model = origin.merged_adapter(cluster.dtype, trust_remote_code=trust).to(cluster.device)
+            policy = Policy.from_model(model, self.tokenizer)
+            policy.config = policy.config.model_copy(update={"base_revision": origin.base[1]})
+            return policy
         text_only = saved.exists() and read_config(saved, whole=False).text_only_base
-        options |= self.hub_options | {"dtype": cluster.dtype, "device": cluster.device, "text_only": text_only}
-        policy = Policy.from_base(source, rewards, **options)
-        policy.config = policy.config.model_copy(update={"tools_column": self.config.tools_column})
+        return Policy.from_base(origin.source, revision=origin.revision, text_only=text_only, **options)
+
+    def untrained(self, start: Policy, rewards: Sequence[str] | None = None, **options: Any) -> Policy:
+        """Around the model of `start`, and prompted as this run prompts."""
+        policy = Policy.from_model(start.model, self.tokenizer, rewards, **options)
+        fields = {name: getattr(start.config, name) for name in _OF_THE_MODEL}
+        fields |= {name: getattr(self.config, name) for name in ("tools_column", "tools", "raw_prompts")}
+        stops = tuple(sorted({*policy.config.stop_token_ids, *start.config.stop_token_ids}))
+        policy.config = policy.config.model_copy(update=fields | {"stop_token_ids": stops})
         return policy
+
+    def _load_tokenizer(self) -> PreTrainedTokenizerBase:
+        (source, revision), config = self.origin.tokenizer_source, self.config
+        if config.raw_prompts and (config.system_prompt or config.chat_template_kwargs):
+            raise PrismError("a raw prompt meets no template; leave system_prompt and chat_template_kwargs out")
+        tokenizer = load_tokenizer(source, revision=revision, trust_remote_code=config.trust_remote_code)
+        set_template(tokenizer, config.chat_template, config.system_prompt, config.chat_template_kwargs)
+        return tokenizer
 
     def frozen_copy(self, model: PreTrainedModel) -> PreTrainedModel:
         """A copy that training `model` leaves alone. It takes no memory where those weights stay as they are."""
@@ -160,7 +192,7 @@ class Loop(ABC):
                 if done:
                     with blame(f"cannot resume from {self.folder.checkpoint(done)}; remove it to use an earlier one"):
                         self.load_state_dict(load_checkpoint(self.folder.checkpoint(done), learner))
-                with cluster.interrupts.deferred(), self._trackers(done):
+                with cluster.interrupts.deferred(), tracking(cluster, config, self.identity, self.started, done):
                     self._run(learner, done)
         finally:
             self.folder.close()
@@ -172,21 +204,26 @@ class Loop(ABC):
         return next_record(self.folder, step, self.identity, self.reward_references, self.prompts, self.started)
 
     def _run(self, learner: Learner, done: int) -> None:
-        cluster = self.cluster
+        cluster, callbacks = self.cluster, self.callbacks
+        callbacks.begin(cluster, self.config, learner.backbone.model, self.tokenizer, len(self.prompts.numbers), done)
         with StepBar(self.kind, done, self.steps, show=self.config.progress and cluster.is_main) as bar:
             for step in range(done + 1, self.steps + 1):
                 self._step(learner, step)
                 with self._saving_on_stop(learner, step):
-                    self._finish_step(learner, step)
+                    stops = self._finish_step(learner, step)
                     cluster.on_main(lambda: bar.show(self.metrics))
                     if any(cluster.gather(cluster.interrupts.requested)) and step < self.steps:
                         raise KeyboardInterrupt
+                if stops:
+                    break
+        callbacks.call("on_train_end")
 
     def _step(self, learner: Learner, step: int) -> None:
         config = self.config
         set_seed(derive_seed(config.seed, step, self.cluster.rank) % 2**32)  # for dropout, and rewards that draw
         self.metrics = {"step": step}
         with self.timed("step"), self._saving_on_stop(learner, step - 1):
+            self.callbacks.call("on_step_begin")
             rollouts = self.collect(learner, step)
             with self.timed("update"):
                 count = config.prompts_per_step // config.prompts_per_update
@@ -194,17 +231,25 @@ class Loop(ABC):
                 updates = [learner.update(part, step) for _ in range(config.num_iterations) for part in parts]
         self.metrics |= mean_metrics(updates) | {"learning_rate": learner.learning_rate(step)}
 
-    def _finish_step(self, learner: Learner, step: int) -> None:
-        """The checkpoint comes before the evaluation, so that not even a kill during that can lose it."""
-        config, cluster, last = self.config, self.cluster, step == self.steps
+    def _finish_step(self, learner: Learner, step: int) -> bool:
+        """Returns whether the run ends here. The checkpoint comes before the evaluation, which may be killed."""
+        config, cluster, callbacks = self.config, self.cluster, self.callbacks
         cluster.on_main(lambda: self.folder.append("metrics.jsonl", [self.metrics]))
-        if last or step % config.save_steps == 0:
+        wanted = callbacks.end_step(step, self.metrics)
+        last = step == self.steps or wanted.should_training_stop
+        if last or wanted.should_save or step % config.save_steps == 0:
             self._checkpoint(learner, step, self.state_dict(), keep=config.save_total_limit)
-        if (last or step % config.eval_steps == 0) and (scores := self.evaluate(learner, step)):
+            callbacks.call("on_save")
+        if (last or wanted.should_evaluate or step % config.eval_steps == 0) and (
+            scores := self.evaluate(learner, step)
+        ):
             self.metrics |= scores
             cluster.on_main(lambda: self.folder.amend_metrics(self.metrics))
+            if last := callbacks.call("on_evaluate", metrics=scores).should_training_stop or last:
+                self._checkpoint(learner, step, self.state_dict(), keep=config.save_total_limit)
         present = {name: value for name, value in self.metrics.items() if value is not None}
         cluster.on_main(lambda: cluster.accelerator.log(present, step=step))
+        return last
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -247,19 +292,3 @@ class Loop(ABC):
         finally:
             if cluster.is_main:
                 folder.discard(folder.partial)
-
-    @contextmanager
-    def _trackers(self, done: int) -> Iterator[None]:
-        accelerator, path = self.cluster.accelerator, self.folder.path.resolve()
-        run_id = f"{derive_seed(path.name, self.started, self.identity.tokens):x}"
-        settings = dict(self.identity.settings)
-        options = {
-            "tensorboard": {"purge_step": done + 1},
-            "wandb": {"id": run_id, "resume": "allow", "name": path.name, "dir": str(path), "config": settings},
-        }
-        accelerator.init_trackers("prism", init_kwargs=options)
-        try:
-            yield
-        finally:
-            for tracker in accelerator.trackers:  # not end_training, which would also end the process group
-                tracker.finish()

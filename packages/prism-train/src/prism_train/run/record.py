@@ -32,7 +32,10 @@ def next_record(
     stored = folder.record()
     earlier = migrated(stored, record, folder, prompts) if stored["format_version"] == 1 else stored
     if differences := identity.differences(earlier):
-        raise PrismError(f"{folder.path} holds a different run: {'; '.join(differences)}. Choose another output_dir")
+        raise PrismError(
+            f"{folder.path} holds a different run: {'; '.join(differences)}. Choose another output_dir. "
+            f"To go on from this run's weights with other settings, set model: {folder.path} there"
+        )
     changes = identity.changed_definitions(earlier) if "definitions" in stored else changed_references(stored, rewards)
     if changes and not identity.settings["allow_changed_rewards"]:
         raise PrismError(

@@ -17,6 +17,8 @@ from prism_rewards.internal import DEFAULT_TIMEOUT_S
 
 DEFAULT_STEPS = 100
 
+Tracker = Literal["tensorboard", "wandb"]
+
 # The built-in algorithms are found as a user's own is, by a reference. `method: prism` has two, chosen by `update`.
 UPDATES = {"branch": "prism_train.algorithms.prism:Prism", "frontier": "prism_train.algorithms.frontier:Frontier"}
 METHODS = {
@@ -54,6 +56,13 @@ class TrainConfig:
         max_prompt_length: In tokens, after the chat template. By default, what the model's context leaves.
         overlong_prompts: Stop before training, or drop them and say how many.
         tools_column: If the data has it, a row's tools go to the chat template. With null only rewards get them.
+        tools: OpenAI's list, for every prompt that has none of its own.
+        system_prompt: For every prompt that has no system message. It is written into the saved chat template.
+        chat_template_kwargs: The template's own variables, such as enable_thinking; a column of this name overrides
+            them. They are written into the saved template as its defaults.
+        chat_template: Jinja, or a file of it, in place of the model's.
+        raw_prompts: A string prompt is text as it stands, as in TRL, and not a user's message. If this is left out, a
+            string that the template has already rendered is refused.
         reward_weights: A weight for every reward: a baseline's trade-off, or the default one. Equal if left out.
         always_on: Rewards, such as a format, that keep their share of `reward_weights` at every weighting. Requests
             give no weight for them.
@@ -72,7 +81,13 @@ class TrainConfig:
         prefix_length: How many tokens carry offsets. By default the template's closing tokens, or 1 if inserted.
         mini_batch_size: Completions in one update, over all ranks. By default the whole step's.
         num_iterations: Passes over a step's rollouts.
-        beta: Weight of the KL to the base model.
+        loss_type: What the tokens' losses are divided by, as in TRL: all tokens (dapo), their own completion's (grpo),
+            or the most that completions may have (dr_grpo).
+        importance_sampling_level: With sequence, as in GSPO, a completion's tokens share their ratios' geometric mean.
+        mask_truncated_completions: Learn nothing from those that were cut off. They still count in their group.
+        beta: Weight of the KL to the policy at the start.
+        use_bias_correction_kl: Multiply each token's KL by its ratio, as TRL does by default.
+        warmup_ratio: Of the steps, unless `warmup_steps` is given.
         learning_rate: By default 1e-4 with LoRA and 1e-6 without.
         prefix_learning_rate: For the branches' offsets, in standard deviations of the embeddings. With null they
             learn at `learning_rate`, unscaled, as in the paper.
@@ -83,6 +98,7 @@ class TrainConfig:
         lora_dropout: In the update only; sampling and old log-probs have none.
         lora_target_modules: By default every linear layer but the head.
         blend_rank: Of each reward's adapter in a blend, on the same layers.
+        base_model: Where the base of `model` is, if that is an adapter and its base has moved.
         model_revision: Of a hub model. The commit that it stands for is recorded, and a resumed run must have it.
         dtype: By default bfloat16 where the hardware has it. Updates always accumulate in float32.
         distributed: What ranks started by torchrun or accelerate launch use.
@@ -93,6 +109,10 @@ class TrainConfig:
         kv_budget_gb: KV cache for rollouts. By default half of what the update leaves of a GPU, or 4 on a CPU.
         warm_start_steps: Supervised steps on `warm_start_column` before RL, the same for every method.
         eval_steps: How often to score the evaluation prompts. The last step always does.
+        run_name: For W&B, and for verl's scorers. By default the folder's name.
+        callbacks: transformers' TrainerCallback classes, each as file.py:Class.
+        push_to_hub: Upload the policy when the run ends.
+        hub_model_id: By default the folder's name, under your account.
         reward_timeout_s: For one call of one reward.
         allow_changed_rewards: Resume although a reward, or your own algorithm's code, has changed. run.json keeps both.
     """
@@ -109,6 +129,11 @@ class TrainConfig:
     max_prompt_length: Annotated[int | None, ABOVE_ZERO, WARM] = None
     overlong_prompts: Annotated[Literal["error", "drop"], WARM] = "error"
     tools_column: Annotated[str | None, RL, WARM] = "tools"
+    tools: Annotated[list[dict[str, Any]] | None, RL, WARM] = None
+    system_prompt: Annotated[str | None, RL, WARM] = None
+    chat_template_kwargs: Annotated[dict[str, Any] | None, RL, WARM] = None
+    chat_template: Annotated[str | None, FREE, RL] = None  # the prompts' tokens show a change in these two
+    raw_prompts: Annotated[bool | None, FREE] = None
     temperature: Annotated[float, ABOVE_ZERO] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, ZERO_OR_MORE] = 0
@@ -130,13 +155,21 @@ class TrainConfig:
     num_iterations: Annotated[int, ABOVE_ZERO] = 1
     epsilon: Annotated[float, ABOVE_ZERO, RL] = 0.2
     epsilon_high: Annotated[float | None, ABOVE_ZERO, RL] = None
+    loss_type: Annotated[Literal["dapo", "grpo", "dr_grpo"], RL] = "dapo"
+    importance_sampling_level: Annotated[Literal["token", "sequence"], RL] = "token"
+    mask_truncated_completions: Annotated[bool, RL] = False
     beta: Annotated[float, ZERO_OR_MORE, RL] = 0.0
+    use_bias_correction_kl: Annotated[bool, RL] = False
+    adam_beta1: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    adam_epsilon: Annotated[float, ABOVE_ZERO] = 1e-8
     optim: Literal["adamw", "sgd"] = "adamw"
     learning_rate: Annotated[float | None, ABOVE_ZERO] = None
     prefix_learning_rate: Annotated[float | None, ZERO_OR_MORE, RL] = 2e-2
     blend_learning_rate: Annotated[float, ABOVE_ZERO] = 1e-3
-    lr_scheduler_type: Literal["constant", "linear", "cosine"] = "constant"
+    lr_scheduler_type: Literal["constant", "constant_with_warmup", "linear", "cosine"] = "constant"
     warmup_steps: Annotated[int, ZERO_OR_MORE] = 0
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
     weight_decay: Annotated[float, ZERO_OR_MORE] = 0.0
     max_grad_norm: Annotated[float, ZERO_OR_MORE] = 1.0
 
@@ -145,6 +178,7 @@ class TrainConfig:
     lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     lora_target_modules: Annotated[list[str] | None, WARM] = None
     blend_rank: Annotated[int, ABOVE_ZERO] = 4
+    base_model: Annotated[str | None, FREE, RL] = None
     model_revision: Annotated[str | None, FREE, RL] = None  # the commit that it stands for may not change
     trust_remote_code: Annotated[bool, FREE] = False
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], WARM] = "auto"
@@ -162,7 +196,12 @@ class TrainConfig:
     save_steps: Annotated[int, ABOVE_ZERO, FREE] = 50
     save_total_limit: Annotated[int, ABOVE_ZERO, FREE] = 2
     eval_steps: Annotated[int, ABOVE_ZERO, FREE, RL] = 50
-    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], FREE] = ()
+    report_to: Annotated[tuple[Tracker, ...] | Tracker | Literal["none"], FREE] = ()
+    run_name: Annotated[str | None, FREE] = None
+    callbacks: Annotated[tuple[str, ...], FREE, RL] = ()
+    push_to_hub: Annotated[bool, FREE, RL] = False
+    hub_model_id: Annotated[str | None, FREE, RL] = None
+    hub_private_repo: Annotated[bool, FREE, RL] = True
     num_completions_to_log: Annotated[int, ZERO_OR_MORE, FREE, RL] = 8
     reward_timeout_s: Annotated[float, ABOVE_ZERO, FREE] = DEFAULT_TIMEOUT_S
     allow_changed_rewards: Annotated[bool, FREE, RL] = False
@@ -227,6 +266,16 @@ class TrainConfig:
         return self.weight_concentration
 
     @property
+    def trackers(self) -> list[str]:
+        given = [self.report_to] if isinstance(self.report_to, str) else self.report_to
+        return [name for name in given if name != "none"]
+
+    @property
+    def warmup(self) -> int:
+        """In steps, once `max_steps` is known."""
+        return self.warmup_steps or math.ceil(self.warmup_ratio * (self.max_steps or DEFAULT_STEPS))
+
+    @property
     def prompts_per_update(self) -> int:
         return self.mini_batch_size // self.num_generations if self.mini_batch_size else self.prompts_per_step
 
@@ -256,6 +305,7 @@ class TrainConfig:
             "learning_rate": self.backbone_learning_rate,
             "update": self.rule if self.method == "prism" else None,
             "weight_concentration": self.concentration,
+            "warmup_steps": self.warmup,
         }
 
 

@@ -1,8 +1,9 @@
 """Recipes: a YAML file of what to train and any TrainConfig settings, with flags that override it."""
 
+import re
 from argparse import SUPPRESS
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,12 @@ from pydantic import ValidationError
 
 from prism_infer import PrismError
 from prism_infer.internal import Parser, blame, summary, take, underscored
+from prism_rewards import RewardError
+from prism_rewards.internal import check_spec
 from prism_train.settings.config import TrainConfig
+from prism_train.settings.problems import refuse, unknown_names, wrong_values
 
-_MAPPINGS = ("rewards", "monitors", "reward_weights", "dataset_args", "eval_dataset_args")
+_MAPPINGS = ("rewards", "monitors", "reward_weights", "dataset_args", "eval_dataset_args", "chat_template_kwargs")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,9 +120,39 @@ def recipe_rewards(path: Path) -> dict[str, Any]:
     return rewards
 
 
-def read_recipe(path: Path | None, flags: Sequence[str] = ()) -> Recipe:
+def _problems(written: Mapping[str, Any], flags: Sequence[str], check_dataset: Callable[[str], None]) -> Iterator[str]:
+    """Those that show without loading anything. A mapping that a dotted flag changes is left to the parser."""
+    texts = {}
+    for word, following in zip(flags, [*flags[1:], ""], strict=False):
+        name, equals, text = underscored(word).partition("=")
+        if re.fullmatch(r"--\w\S*", name):
+            texts[name[2:]] = text if equals else following
+    flagged = {name.partition(".")[0] for name in texts}
+    known = ["model", "rewards", "monitors", *(item.name for kind in (Data, TrainConfig) for item in fields(kind))]
+    yield from unknown_names({**written, **dict.fromkeys(sorted(flagged))}, known)
+    needed = ("model", "rewards", "dataset", "output_dir")
+    yield from (f"the recipe needs `{name}`" for name in needed if not written.get(name) and name not in flagged)
+    standing = {name: value for name, value in written.items() if name not in flagged}
+    for kind in (Data, TrainConfig):
+        yield from wrong_values(standing, texts, kind)
+    checks = [(check_dataset, standing.get(name)) for name in ("dataset", "eval_dataset")]
+    for group in (standing.get("rewards"), standing.get("monitors")):
+        checks += [(check_spec, spec) for spec in group.values()] if isinstance(group, dict) else []
+    for check, value in checks:
+        try:
+            if isinstance(value, str) or (value and check is check_spec):
+                check(value)
+        except (PrismError, RewardError) as error:
+            yield str(error)
+
+
+def read_recipe(
+    path: Path | None, flags: Sequence[str] = (), check_dataset: Callable[[str], None] = lambda _: None
+) -> Recipe:
     """Paths in a recipe are relative to the working directory, as those in flags are."""
     parser, text = _make_parser(), "{}" if path is None else _checked_text(path)
+    if not {"--help", "-h"} & set(flags):
+        refuse(list(_problems(get_loader("yaml")(text), flags, check_dataset)))
     parser.add_argument("--recipe", action="config", help=SUPPRESS)
     values = parse_flags(parser, [f"--recipe={text}", *flags])
     if not values["dataset"]:
