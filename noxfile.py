@@ -1,6 +1,9 @@
-"""`nox -s demo | tests | tutorial | lint | bench | gpu | engines | build`. Arguments after `--` go to its command."""
+"""`nox --list` shows the sessions. Arguments after `--` go to the session's command."""
 
+import functools
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,6 +25,13 @@ TEST_TOOLS = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "openai"
 TEST_TOOLS += ["langchain-openai"]
 TEST_EXTRAS = {"infer": "[serve,gguf,gpu]", "train": "[deepspeed,tensorboard,wandb]", "bench": "[trl]"}
 RELEASE = {"PRISM_RELEASE": "1"}  # siblings by version, which lets pip take them all in one command
+INSTALLED = {  # what must import after each package's line in the README
+    "core": "from prism_core import *",
+    "rewards": "from prism_rewards import *",
+    "infer": "from prism_infer import *; import prism_infer.serving.server",
+    "train": "from prism_train import *",
+    "bench": "import prism_bench.benchmark, prism_bench.demo, prism_infer.serving.server",
+}
 
 
 def has_gpu() -> bool:
@@ -110,6 +120,26 @@ def engines(session: nox.Session) -> None:
         session.run("prism-bench", "demo", "--methods", "blend")
     settings = {"ENGINE_TOOLS": str(tools), "ENGINE_POLICY": str(Path(policy).resolve())}
     session.run("pytest", "-s", "testing/test_other_engines.py", env=settings)
+
+
+@nox.session
+def installs(session: nox.Session) -> None:
+    """Run each line of the README's install table in a new environment, on a clone of the last commit."""
+    table = Path("README.md").read_text().partition("## Install")[2].partition("\n## ")[0]
+    with tempfile.TemporaryDirectory() as scratch:
+        clone = Path(scratch, "clone")
+        session.run("git", "clone", "--quiet", ".", str(clone), external=True)
+        for index, line in enumerate(re.findall(r"`pip install ([^`]+)`", table)):
+            python = str(Path(scratch, str(index), "bin/python"))
+            pip = ["python", "-m", "pip", "--python", python, "install", "--quiet"]
+            session.run("python", "-m", "venv", "--without-pip", str(Path(scratch, str(index))))
+            if "prism-rewards" not in line:
+                install_torch(session, functools.partial(session.run, *pip))
+            with session.chdir(clone):
+                session.run(*pip, *shlex.split(line.replace("<repository URL>", clone.as_uri())))
+            package = re.findall(r"packages/prism-(\w+)", line)[0]
+            with session.chdir(scratch):
+                session.run(python, "-I", "-c", INSTALLED[package], external=True)
 
 
 @nox.session

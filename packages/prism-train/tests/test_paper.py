@@ -13,7 +13,7 @@ from tiny import save_model
 # Gemma scales its embeddings up, so a prefix's small change keeps fewer of float32's digits.
 @pytest.mark.parametrize(("kind", "tolerance"), [("llama", 3e-5), ("qwen2", 3e-5), ("gemma2", 3e-4)])
 def test_a_step_is_equations_12_to_17(tmp_path, kind, tolerance):
-    errors = errors_against_the_paper(save_model(tmp_path / "model", kind), tmp_path / "run")
+    errors = errors_against_the_paper(save_model(tmp_path / "model", kind), tmp_path / "run", seed=1)
     assert max(errors) < tolerance
 
 

@@ -159,7 +159,7 @@ def test_calibration_takes_the_largest_strength_at_which_every_reward_gains(gain
 def test_calibration_is_saved_and_widens_the_steering(tmp_path, capsys):
     model = save_model(tmp_path / "model", initializer_range=0.4, num_hidden_layers=1)
     (tmp_path / "r.py").write_text("def high(completion_ids, **_):\n  return [ids[0] >= 130 for ids in completion_ids]")
-    settings = {"max_steps": 40, "num_generations": 16, "max_completion_length": 1, "prefix_learning_rate": 0.1}
+    settings = {"max_steps": 40, "num_generations": 16, "max_completion_length": 1, "prefix_learning_rate": 0.03}
     run, rewards = tmp_path / "run", {"low": low, "high": f"{tmp_path}/r.py:high"}
     train(model, run, rewards=rewards, eval_dataset=DATA.select(list(range(5)) * 12), learning_rate=1e-4, **settings)
 
@@ -170,9 +170,9 @@ def test_calibration_is_saved_and_widens_the_steering(tmp_path, capsys):
         ]
         return np.diff([np.mean(low([reply.token_ids for reply in replies])) for replies in ends]).item()
 
-    before, found = width(), calibrate(run, budget=2000, max_strength=2, save=False).strength
+    before, found = width(), calibrate(run, budget=2000, save=False).strength
     assert found > 1 and read_config(run / "policy").strength == 1
-    main(["tune", str(run), "--calibrate", "--budget", "2000", "--max-strength", "2"])
+    main(["tune", str(run), "--calibrate", "--budget", "2000"])
     assert read_config(run / "policy").strength == found and f"strength is {found:g}" in capsys.readouterr().out
     assert width() > before + 0.1
 

@@ -112,7 +112,7 @@ def _serve(arguments: Sequence[str]) -> None:
     try:
         from prism_infer.serving.server import serve
     except ModuleNotFoundError as error:
-        raise PrismError(f"serving needs {error.name}: install prism-infer with its extra [serve]") from error
+        raise PrismError(f"serving needs {error.name}: pip install fastapi uvicorn prometheus-client") from error
     serve(_load(flags), name, flags["host"], flags["port"], api_key, limits, **_engine_options(flags))
 
 

@@ -114,7 +114,7 @@ class _Writer:
             try:
                 from prism_infer.exporting.gguf_adapter import write_gguf
             except ModuleNotFoundError as error:
-                raise PrismError(f"--gguf needs {error.name}: install prism-infer with its extra [gguf]") from error
+                raise PrismError(f"--gguf needs {error.name}: pip install gguf") from error
             source = self.folder if "config.json" in self.config.files else name
             model = AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=self.trust_remote_code)
             write_gguf(adapter, model, out / "adapter.gguf")
