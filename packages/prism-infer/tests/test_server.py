@@ -9,7 +9,7 @@ import torch
 
 from prism_infer import Policy, Preset
 from prism_infer.policy.storage import save_preset, save_strength
-from prism_infer.serving.tool_calls import split_calls
+from prism_infer.serving.tool_calls import CallReader
 from servers import serve
 from tiny import TOOLS, make_model, make_policy, make_tokenizer, scripted_policy
 
@@ -54,7 +54,7 @@ def test_chat_equals_the_library_streamed_or_not(server):
         "length",
         whole.usage,
     )
-    assert [model.id for model in server.client().models.list()] == ["tiny"]
+    assert [model.id for model in server.client().models.list()] == ["tiny", "tiny:mine"]
 
 
 def test_completions_take_text_ids_lists_and_stops(server):
@@ -195,11 +195,11 @@ def test_tools_an_api_key_and_graceful_shutdown(tmp_path):
 
 
 def test_tool_calls_one_per_line_and_broken_ones():
-    content, calls = split_calls(
+    content, calls = CallReader([], bare=False).split(
         '<tool_call>\n{"name": "f", "parameters": {}}\n{"name": "g", "parameters": {}}\n</tool_call>'
     )
     assert (content, [call["function"]["name"] for call in calls]) == ("", ["f", "g"])
-    assert split_calls("a<tool_call>f(1)</tool_call>") == ("a<tool_call>f(1)</tool_call>", [])
+    assert CallReader([], bare=False).split("a<tool_call>f(1)</tool_call>") == ("a<tool_call>f(1)</tool_call>", [])
 
 
 def test_strength_and_an_inserted_prefix_to_the_end_of_the_context(tmp_path):
