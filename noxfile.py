@@ -136,7 +136,7 @@ def installs(session: nox.Session) -> None:
             if "prism-rewards" not in line:
                 install_torch(session, functools.partial(session.run, *pip))
             with session.chdir(clone):
-                session.run(*pip, *shlex.split(line.replace("<repository URL>", clone.as_uri())))
+                session.run(*pip, *shlex.split(line.replace("<repository URL>", f"file://localhost{clone}")))
             package = re.findall(r"packages/prism-(\w+)", line)[0]
             with session.chdir(scratch):
                 session.run(python, "-I", "-c", INSTALLED[package], external=True)
