@@ -49,7 +49,7 @@ def write_data(root):
     (root / "gpqa").mkdir()
     with (root / "gpqa/gpqa_main.csv").open("w", newline="") as file:
         header = ["Question", "Correct Answer", *(f"Incorrect Answer {i}" for i in (1, 2, 3))]
-        csv.writer(file).writerows([header, *([f"private {i}", "yes", "no", "maybe", "never"] for i in numbers)])
+        csv.writer(file).writerows([header, *([f"confidential {i}", "yes", "no", "maybe", "never"] for i in numbers)])
 
     turn = [{"role": "user", "content": "u"}]
     single = ({"question": [turn], "function": [FUNCTION]}, [{"f": {"a": [1, 2]}}])

@@ -96,7 +96,7 @@ def test_each_paper_task_runs_a_step_under_deepspeed_with_stand_ins(tmp_path, ca
     assert not any((run / "checkpoints").exists() for run in runs)
     kept = sum((run / "policy/adapter_model.safetensors").stat().st_size for run in runs)
     assert float(re.search(r"about (\S+) GB is kept", printed)[1]) == pytest.approx(kept / 1e9, rel=0.05)
-    assert not any(b"private" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
+    assert not any(b"confidential" in path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())
 
     main(["eval", model, "--task", "science", *flags, "--out", f"{tmp_path}/eval", "--sets", "GPQA", "--limit", "5"])
     assert json.loads((tmp_path / "eval/results.json").read_text())["sets"]["GPQA"]["n"] == 5
