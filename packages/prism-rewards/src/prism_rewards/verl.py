@@ -45,11 +45,11 @@ class _Batch:
         rows = zip(
             completions, columns.get("data_source", absent), golds, columns.get("extra_info", absent), strict=True
         )
+        own = {name: value for name, value in options.items() if name != "extra_info"}
         self.calls = []
         for completion, source, gold, extra in rows:
             given = {"data_source": source, "solution_str": completion_text(completion), "ground_truth": gold}
             given["extra_info"] = {**run, **(extra or {}), **options.get("extra_info", {})}
-            own = {name: value for name, value in options.items() if name != "extra_info"}
             self.calls.append({name: value for name, value in given.items() if takes_all or name in parameters} | own)
         self._asked = repr(self.calls)  # now, since the scorer may edit them
 

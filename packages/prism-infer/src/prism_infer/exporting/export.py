@@ -18,7 +18,7 @@ from prism_infer.model.loading import DType, load_tokenizer, pick_dtype
 from prism_infer.model.lora import Adapter
 from prism_infer.policy.backbone import load_backbone, read_adapters, save_model
 from prism_infer.policy.base import find_base
-from prism_infer.policy.config import PolicyConfig, Weights, normalize_weights
+from prism_infer.policy.config import PolicyConfig, Weights
 from prism_infer.policy.storage import locate, read_config
 
 BASE, SHARED, MANIFEST = "base", "shared", "adapters.json"
@@ -126,11 +126,10 @@ def _folder_of(reward: str) -> str:
 
 def _write_manifest(config: PolicyConfig, has_shared: bool, strength: float | None, out: Path) -> None:
     """All that a client needs to turn weights into scales."""
-    defaults = dict(zip(config.rewards, normalize_weights(config.default_weights, config.rewards), strict=True))
     manifest = {
         "shared": SHARED if has_shared else None,
         "rewards": {name: _folder_of(name) for name in config.rewards},
-        "default_weights": defaults,
+        "default_weights": config.default_shares,
         "strength": config.strength if strength is None else strength,
         "scale": "1 for the shared adapter, and strength * (weight - default weight) for a reward's; weights sum to 1",
     }

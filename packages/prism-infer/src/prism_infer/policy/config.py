@@ -138,6 +138,11 @@ class PolicyConfig(_Frozen):
         return [name for name in self.blended or branched if name not in self.always_on]
 
     @property
+    def default_shares(self) -> dict[str, float]:
+        """The default weights, in the order of `rewards` and summing to 1."""
+        return dict(zip(self.rewards, normalize_weights(self.default_weights, self.rewards), strict=True))
+
+    @property
     def mixed(self) -> list[str]:
         """What the coefficients are of: a blend's rewards, or the branches."""
         return list(self.blended) or [branch.name for branch in self.branches]
@@ -187,7 +192,7 @@ class PolicyConfig(_Frozen):
         """As the model takes them: each branch's factor, and the scale w − w⁰ of each reward's adapter."""
         if not self.blended:
             return tuple(coefficients), ()
-        defaults = normalize_weights(self.default_weights, self.rewards)
+        defaults = self.default_shares.values()
         return (1.0,), tuple(share - default for share, default in zip(coefficients, defaults, strict=True))
 
     def stretched(self, weights: Mapping[str, float], strength: float) -> list[float]:

@@ -22,7 +22,6 @@ from prism_infer.internal import (
     check_unused,
     first_base,
     locate,
-    normalize_weights,
     read_config,
     staged,
     use_base_files,
@@ -109,16 +108,11 @@ class Distiller(Loop):
 
     def collect(self, learner: Learner, step: int) -> Rollouts:
         numbers = self.prompts.for_step(step, self.config.prompts_per_step, self.config.seed)
-        weights = draw_weights(self.config, self._default_shares, step) if self.blended else None
+        weights = draw_weights(self.config, self.teacher_config.default_shares, step) if self.blended else None
         with self.timed("sample"):
             samples = self.sampler.groups(learner.policy(), self.prompts, numbers, step, weights)
         self.metrics |= completion_metrics(samples.completions)
         return samples.rollouts(self.cluster)
-
-    @cached_property
-    def _default_shares(self) -> dict[str, float]:
-        shares = normalize_weights(self.teacher_config.default_weights, self.blended)
-        return dict(zip(self.blended, shares, strict=True))
 
     def _teacher_at(self, weights: Weights) -> tuple[float, ...]:
         return self.teacher_config.coefficients(**{**self.steering, "weights": weights})
@@ -127,7 +121,7 @@ class Distiller(Loop):
         """The teacher's coefficients at the weights at which the student sampled `group`."""
         if not self.blended:
             return self._teacher_at(self.steering["weights"])
-        pairs = zip(self._default_shares.items(), group.scales, strict=True)
+        pairs = zip(self.teacher_config.default_shares.items(), group.scales, strict=True)
         return self._teacher_at({name: max(0.0, share + scale) for (name, share), scale in pairs})
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prism_infer import Policy, PolicyConfig, PrismError
-from prism_infer.internal import Factors, RewardAdapters, joined, normalize_weights
+from prism_infer.internal import Factors, RewardAdapters, joined
 from prism_train.algorithms.algorithm import Algorithm
 from prism_train.settings.config import TrainConfig
 
@@ -48,7 +48,7 @@ def inherit(policy: Policy, earlier: Policy) -> None:
 
 def _carried_adapters(policy: Policy, earlier: PolicyConfig, adapters: RewardAdapters) -> RewardAdapters:
     """The model is that of the default weights, so it first moves to the new ones. Each weighting stays as it was."""
-    old, new = (_shares(config) for config in (earlier, policy.config))
+    old, new = earlier.default_shares, policy.config.default_shares
     if move := joined(None, adapters.at(tuple(new.get(name, 0.0) - share for name, share in old.items()))):
         move.merge_into(policy.model.cpu()).to(policy.offsets.device)
     places = [earlier.blended.index(name) if name in old else None for name in policy.config.blended]
@@ -57,10 +57,6 @@ def _carried_adapters(policy: Policy, earlier: PolicyConfig, adapters: RewardAda
         for name, (down, up) in adapters.layers.items()
     }
     return RewardAdapters(layers, len(places))
-
-
-def _shares(config: PolicyConfig) -> dict[str, float]:
-    return dict(zip(config.rewards, normalize_weights(config.default_weights, config.rewards), strict=True))
 
 
 def _reordered(factor: Tensor, places: Sequence[int | None], count: int, axis: int) -> Tensor:

@@ -57,7 +57,7 @@ def micro_batches(
     """Slices of that many completions each. A slice may end inside a group."""
     members = [(b, g) for b, group in enumerate(rollouts.groups) for g in range(len(group.completions))]
     factors, scales = zip(*map(policy.split, rollouts.coefficients.tolist()), strict=True)
-    batches, start = [], 0
+    coefficients, batches, start = torch.tensor(factors), [], 0
     for first, last in pairwise(accumulate(sizes, initial=0)):
         part = members[first:last]
         groups = [
@@ -73,7 +73,7 @@ def micro_batches(
                 groups,
                 policy,
                 tokens.to(device),
-                torch.tensor(factors)[rows].T.to(device),
+                coefficients[rows].T.to(device),
                 rollouts.advantages[rows, columns].T.to(device),
                 _part(rollouts.sampler_logprobs, span, device),
                 _part(rollouts.old_logprobs, span, device),
