@@ -14,6 +14,7 @@ MODES = {
     "positive": lambda r: core.positive_advantages(core.group_advantages(r)),
     "product": core.product_advantages,
     "gdpo": core.gdpo_advantages,
+    "gd2po": core.gd2po_advantages,
     "pooled": lambda r: core.pooled_advantages(r, None, core.group_variance(r).sum().expand(r.shape[2])),
     **{
         name: lambda r, name=name: core.negative_advantages(core.group_advantages(r), name, mask=~r.isnan())
@@ -37,6 +38,23 @@ def test_literal_values():
     assert values(core.sum_advantages(group([1, 0, 0], [0, 1, 0]), [1, 2])) == [0, 1, -1]
     assert values(core.product_advantages(group([1, 0.5, 1], [1, 1, 0]))) == [1, 0, -1]
     assert values(core.gdpo_advantages(group([100, 0, 0], [0, 1, 0]))) == [0.577, 0.577, -1.155]
+
+
+def test_gd2po_drops_conflicts_and_weighs_a_group_by_what_is_left():
+    # The z-scores are (1, −1), (0, 1), (−1, 0) and (−1, 0), (1, 1), (0, −1).
+    rewards = torch.cat([group([1, 0.5, 0], [0, 2, 1]), group([0, 1, 0.5], [4, 8, 0])])
+    # Kept: ⅔·(1, −1) and (−1, 2, −1), whose deviation is 1.312.
+    assert values(core.gd2po_advantages(rewards)) == [0, 0.508, -0.508, -0.762, 1.524, -0.762]
+    # At weights of 3 and 1 the first completion has |3 − 1| / (3 + 1) = 0.5.
+    first = [core.gd2po_advantages(rewards, [3, 1], threshold=t)[0, 0].item() for t in (0.45, 0.55)]
+    assert first == pytest.approx([0.707, 0], abs=1e-3)
+    assert not core.gd2po_advantages(group([1, 0, 3], [-1, 0, -3])).any()
+    assert core.gd2po_advantages(group([0.1, 0.2, 0.3], [0, 5, 1]))[0, 1] > 0  # 0.2 is the mean, up to rounding
+
+
+@given(reward_tensors(missing=True))
+def test_gd2po_without_its_filter_is_gdpo(rewards):
+    torch.testing.assert_close(core.gd2po_advantages(rewards, threshold=0), core.gdpo_advantages(rewards))
 
 
 def test_a_pooled_scale_keeps_the_optimum_between_opposed_rewards():

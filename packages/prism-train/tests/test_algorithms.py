@@ -26,6 +26,12 @@ LITERAL_VALUES = {
     "grpo-product": ({"method": "grpo-product"}, [[-0.577, 1.153, -0.577], [-0.577, 1.155, -0.577]]),
     # (2, 1, −3) and (−3, 4, −1), over their joint deviation √8
     "gdpo": ({"method": "gdpo", **WEIGHTED}, [[0.707, 0.354, -1.061], [-1.061, 1.414, -0.354]]),
+    # the first completion is dropped: z(⅔·1, ⅔·−3, −3, 4, −1) over the other five
+    "gd2po": ({"method": "gd2po", **WEIGHTED}, [[0, 0.340, -0.632], [-0.997, 1.556, -0.267]]),
+    "gd2po, SNR": (
+        {"method": "gd2po", "gd2po_threshold": 0.4, **WEIGHTED},
+        [[0.707, 0.354, -1.061], [-1.061, 1.414, -0.354]],
+    ),
     # z(3·a/0.5 + b/√8.5) in each group
     "frontier": ({"update": "frontier", **WEIGHTED}, [[0.934, 0.121, -1.055], [-0.775, 1.129, -0.354]]),
     # σ(1) − ½ = 0.231 for each reward, then ½ − √(σ·σ)

@@ -1,6 +1,7 @@
 """The maths of PRISM. Axes: B prompts, G completions, N rewards, K branches, T tokens, V vocabulary."""
 
 from prism_core.advantages import (
+    gd2po_advantages,
     gdpo_advantages,
     group_advantages,
     group_variance,
@@ -17,6 +18,7 @@ __all__ = [
     "branch_loss",
     "clipped_loss",
     "compose_logits",
+    "gd2po_advantages",
     "gdpo_advantages",
     "group_advantages",
     "group_variance",

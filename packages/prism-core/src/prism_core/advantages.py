@@ -9,6 +9,8 @@ from prism_core.tensors import check_groups, check_shape, widen
 
 Weights = Tensor | Sequence[float] | None
 
+_ROUNDING = 1e-5  # a reward at its group's mean has no sign, whichever way its z-score was rounded
+
 
 def _center(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """x − mean, with 0 for NaN, and how many values there are."""
@@ -45,12 +47,16 @@ def _standardize_scored(values: Tensor, present: Tensor) -> Tensor:
     return _standardize(torch.where(present.any(-1), values, torch.nan), 1)
 
 
-def _weighted_sum(terms: Tensor, weights: Weights) -> Tensor:
+def _weighted(terms: Tensor, weights: Weights) -> Tensor:
     if weights is None:
-        return terms.sum(-1)
+        return terms
     weights = torch.as_tensor(weights, dtype=terms.dtype, device=terms.device)
     check_shape("weights", weights, (terms.shape[2],), (terms.shape[0], terms.shape[2]))
-    return (terms * weights.unsqueeze(-2)).sum(-1)
+    return terms * weights.unsqueeze(-2)
+
+
+def _weighted_sum(terms: Tensor, weights: Weights) -> Tensor:
+    return _weighted(terms, weights).sum(-1)
 
 
 def group_advantages(rewards: Tensor) -> Tensor:
@@ -83,6 +89,26 @@ def gdpo_advantages(rewards: Tensor, weights: Weights = None) -> Tensor:
     summed = _weighted_sum(group_advantages(rewards), weights)
     scored = torch.where(rewards.isnan().all(-1), torch.nan, summed)
     return _standardize(scored.flatten(), 0).view_as(summed)
+
+
+def gd2po_advantages(rewards: Tensor, weights: Weights = None, *, threshold: float = 1.0) -> Tensor:
+    """GD2PO (Liu et al., arXiv 2606.16771): GDPO on the completions whose rewards agree. [B,G,N] -> [B,G].
+
+    With aₖ = wₖ·z(rₖ), a completion is kept if |Σₖ aₖ| ≥ threshold·Σₖ|aₖ|. Each kept sum is multiplied by the share of
+    its group that is kept, and then standardised over the step's kept completions. The others get 0. The weights are
+    ours, and so is standardising over completions, as in `gdpo_advantages`, and not over tokens.
+
+    Args:
+        threshold: 1 is the authors' Hard rule, which drops a completion if any two signs differ. Below 1 it is their
+            SNR rule, and 0 is GDPO.
+    """
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"threshold must be from 0 to 1, got {threshold}")
+    terms = _weighted(group_advantages(rewards), weights)
+    summed, scored = terms.sum(-1), ~rewards.isnan().all(-1)
+    kept = scored & (summed.abs() >= threshold * terms.abs().sum(-1) - _ROUNDING)
+    share = kept.sum(1, keepdim=True).to(summed) / scored.sum(1, keepdim=True).clamp(min=1)
+    return _standardize(torch.where(kept, share * summed, torch.nan).flatten(), 0).view_as(summed)
 
 
 def group_variance(rewards: Tensor) -> Tensor:

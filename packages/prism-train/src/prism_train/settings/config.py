@@ -26,6 +26,7 @@ METHODS = {
     "grpo-sum": "prism_train.algorithms.grpo_sum:GrpoSum",
     "grpo-product": "prism_train.algorithms.grpo_product:GrpoProduct",
     "gdpo": "prism_train.algorithms.gdpo:Gdpo",
+    "gd2po": "prism_train.algorithms.gd2po:Gd2po",
 }
 
 
@@ -47,7 +48,8 @@ class TrainConfig:
 
     Args:
         output_dir: The run folder. A run that is already there is resumed.
-        method: prism, our blend, a baseline (grpo-sum, grpo-product, gdpo), or your own Algorithm as file.py:Class.
+        method: prism, our blend, a baseline (grpo-sum, grpo-product, gdpo, gd2po), or your own Algorithm as
+            file.py:Class.
         max_steps: A step is one batch of rollouts and all updates on it. By default, what `num_train_epochs` takes,
             or else 100.
         num_train_epochs: Passes over the prompts, rounded up to whole steps. `max_steps` overrides it, as in TRL.
@@ -71,6 +73,8 @@ class TrainConfig:
             By default null for PRISM, and 0.5 for frontier and blend.
         default_weight_share: Of the prompts, which use `reward_weights` and not a draw. More favours the default
             trade-off, and less widens the range of steering.
+        gd2po_threshold: How far a completion's rewards must agree for GD2PO to keep it. 1 is its Hard rule, and less
+            its SNR rule.
         gamma: The negative branch's weight.
         negative_weighting: How failures are combined for the negative branch.
         shared_positive: Ablation: one positive branch, trained on the GDPO advantage.
@@ -143,6 +147,7 @@ class TrainConfig:
     update: Annotated[Literal["branch", "frontier"] | None, RL] = None
     weight_concentration: Annotated[float | Literal["auto"] | None, RL] = "auto"
     default_weight_share: Annotated[float, Field(ge=0, le=1), RL] = 0.5
+    gd2po_threshold: Annotated[float, Field(ge=0, le=1), RL] = 1.0
     gamma: Annotated[float, Field(ge=0, le=MAX_GAMMA), RL] = DEFAULT_GAMMA
     negative_weighting: Annotated[Literal["soft_conjunction", "max", "logavgexp", "mean"], RL] = "soft_conjunction"
     shared_positive: Annotated[bool, RL] = False
