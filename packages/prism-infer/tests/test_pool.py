@@ -44,7 +44,7 @@ def test_any_traffic_through_a_small_pool_gives_each_branch_alone(kind, arrivals
         patch.setitem(paged_runner.PASS_TOKENS, "cpu", pass_tokens)
         entry_gb = 2 * 2 * 2 * model.config.head_dim * 4 / 1e9
         engine = Engine(policy, row_entries=160, max_batch_size=5, kv_budget_gb=260 * entry_gb)
-    engine._runner._passes.pool.fill_(torch.nan)  # as memory that was never written may be
+    engine.runner._passes.pool.fill_(torch.nan)  # as memory that was never written may be
     for seed, (opening, ending, new_tokens, mixture, steps, cancelled) in enumerate(arrivals):
         if cancelled:
             given_up = engine.add(request(TEXT[: opening + 9]))
@@ -55,7 +55,7 @@ def test_any_traffic_through_a_small_pool_gives_each_branch_alone(kind, arrivals
             engine.step()
     while engine.busy:
         engine.step()
-    assert engine._runner.cache.blocks.in_use == 0
+    assert engine.runner.cache.blocks.in_use == 0
     for own, reply in sent:
         logits = branch_logits(model, policy.scaled_offsets, own.prompt_ids, reply.token_ids)
         mixed = torch.einsum("k,ktv->tv", torch.tensor(own.coefficients), logits)
@@ -93,7 +93,7 @@ def test_a_group_takes_its_stem_once_and_a_tail_per_lane(prompt, samples, new_to
         engine.add(request(TEXT[:prompt], new_tokens, seed=seed))
     while engine.running < samples:
         engine.step()
-    assert engine._runner.cache.blocks.in_use * BLOCK <= 1.1 * (prompt - 3 + samples * 3 * (3 + new_tokens))
+    assert engine.runner.cache.blocks.in_use * BLOCK <= 1.1 * (prompt - 3 + samples * 3 * (3 + new_tokens))
 
 
 def test_long_prompts_hold_a_stream_up_for_one_bounded_pass_at_a_time():

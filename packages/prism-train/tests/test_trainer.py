@@ -92,6 +92,7 @@ def test_the_run_folder(base_model, tmp_path, monkeypatch):
     run.train()
     last = run.folder.metrics()[-1]
     assert last["branches/negative/kl_to_mixture"] > 0 and run.folder.saved_steps() == [3, 4]
+    assert last["time/cpu_s"] > 0
     assert last["time/step_s"] >= sum(last[f"time/{phase}_s"] for phase in ("sample", "score", "update"))
     assert 0 < last["sampler_logprob_gap"] < 1e-4
     assert run.folder.record()["config"]["update"] == "branch"
@@ -231,7 +232,7 @@ def test_a_run_has_one_engine_whose_weights_stay_where_they_are(base_model, tmp_
     def notes(completion_ids, **_):
         engine = runs_now[0].sampler._engine
         seen.add(
-            (engine, engine._runner._passes.pool.data_ptr(), *(p.data_ptr() for p in engine.policy.model.parameters()))
+            (engine, engine.runner._passes.pool.data_ptr(), *(p.data_ptr() for p in engine.policy.model.parameters()))
         )
         return low(completion_ids)
 

@@ -2,7 +2,10 @@ from .commands import Parser as Parser, dispatch as dispatch, given as given, ta
 from .engine.budget import free_gb as free_gb
 from .engine.kernel_check import kernel_error as kernel_error
 from .engine.request import DEFAULT_BATCH_SIZE as DEFAULT_BATCH_SIZE, derive_seed as derive_seed
+from .engine.runner import Runner as Runner
+from .engine.scheduler import Cache as Cache
 from .engine.shortcuts import shortcuts_for as shortcuts_for
+from .engine.work import Feed as Feed, Logits as Logits, Row as Row, Work as Work
 from .errors import NotFinite as NotFinite, blame as blame, short_errors as short_errors, summary as summary
 from .exporting.adapters import joined as joined
 from .exporting.base_files import first_base as first_base, use_base_files as use_base_files

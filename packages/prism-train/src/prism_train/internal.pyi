@@ -9,8 +9,9 @@ from .display.tables import Table as Table, markdown_text as markdown_text
 from .jobs.any_model import load_any as load_any
 from .jobs.warm_start import WarmStart as WarmStart, warm_start_config as warm_start_config
 from .learner.backbone import linear_layers as linear_layers
-from .rollout.trial import try_policy as try_policy
+from .rollout.trial import Decoder as Decoder, try_policy as try_policy
 from .run.folder import RunFolder as RunFolder
 from .run.identity import RunIdentity as RunIdentity
+from .run.saved import SavedRun as SavedRun
 from .run.secrets import has_secret as has_secret
 from .settings.recipe import Recipe as Recipe, read_recipe as read_recipe

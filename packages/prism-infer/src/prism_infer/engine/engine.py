@@ -51,28 +51,28 @@ class Engine:
         if folds(policy.model):
             self.max_rows = max_batch_size
             room = PoolSize(max_batch_size, row_entries, spare_entries, most_entries=fitting * row_entries)
-            self._runner: Runner = PagedRunner(policy, shortcuts_for(policy), room)
+            self.runner: Runner = PagedRunner(policy, shortcuts_for(policy), room)
         else:
-            self.max_rows, self._runner = self.longest_rows, RowsRunner(policy)
-        self._scheduler = Scheduler(self._runner.cache, self.max_rows)
+            self.max_rows, self.runner = self.longest_rows, RowsRunner(policy)
+        self._scheduler = Scheduler(self.runner.cache, self.max_rows)
 
     def reset(self) -> None:
         """Drop every request and start from an empty cache, in the same memory."""
-        self._runner.clear()
-        self._scheduler = Scheduler(self._runner.cache, self.max_rows)
+        self.runner.clear()
+        self._scheduler = Scheduler(self.runner.cache, self.max_rows)
 
     @torch.no_grad()
     def refresh(self, policy: PolicyWeights) -> None:
         """Reset, and go on with a later state of the same policy, whose model's tensors were changed in place."""
         assert policy.model is self.policy.model
         self.policy = policy
-        self._runner.refresh(policy)
+        self.runner.refresh(policy)
         self.reset()
 
     @torch.no_grad()
     def warm_up(self) -> None:
         """Capture every CUDA graph now, and not when a batch first has its size."""
-        self._runner.warm_up()
+        self.runner.warm_up()
 
     @property
     def running(self) -> int:
@@ -107,7 +107,7 @@ class Engine:
         changed = []
         for work in self._scheduler.schedule():
             try:
-                logits = self._runner.logits(work)
+                logits = self.runner.logits(work)
                 draws = draw_tokens(logits, work.rows) if logits else []
                 if work.is_prefill and any(math.isnan(draw.logprob) for draw in draws):
                     raise NotFinite  # prompts that open alike can spoil each other

@@ -16,6 +16,7 @@ from prism_infer.prompts.messages import Message
 SAMPLE = "\N{SECTION SIGN}"  # text that no template writes
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_RESERVED = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _T = TypeVar("_T")
 
 
@@ -52,8 +53,7 @@ def read_arguments(arguments: Any) -> dict[str, Any]:
     """A template's own variables, such as `enable_thinking`. Those that are null are left out."""
     if not (isinstance(arguments, Mapping | None) and all(str(name).isidentifier() for name in arguments or {})):
         raise PrismError(f"chat_template_kwargs must map the template's variables to values, got {arguments!r:.60}")
-    ours = {"messages", *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
-    if taken := [name for name in arguments or {} if name in ours or name.endswith("_token")]:
+    if taken := [name for name in arguments or {} if name in _RESERVED or name.endswith("_token")]:
         raise PrismError(f"chat_template_kwargs cannot set {taken[0]!r}, which is no choice of the template's")
     return {name: value for name, value in (arguments or {}).items() if value is not None}
 

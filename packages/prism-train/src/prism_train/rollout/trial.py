@@ -41,8 +41,11 @@ class Decoder:
         if self._engine is None or self._engine.row_entries < entries or self._engine.max_rows < rows:
             self._engine = None  # its memory first
             spare = sum(map(len, prompts))
-            self._engine = Engine(self.policy, row_entries=entries, max_batch_size=rows, spare_entries=spare)
+            self._engine = self.new_engine(row_entries=entries, max_batch_size=rows, spare_entries=spare)
         return self._engine.in_order(requests)
+
+    def new_engine(self, **sizes: Any) -> Engine:
+        return Engine(self.policy, **sizes)
 
 
 def try_policy(

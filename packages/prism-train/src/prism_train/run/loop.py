@@ -221,7 +221,7 @@ class Loop(ABC):
     def _step(self, learner: Learner, step: int) -> None:
         config = self.config
         set_seed(derive_seed(config.seed, step, self.cluster.rank) % 2**32)  # for dropout, and rewards that draw
-        self.metrics = {"step": step}
+        self.metrics, cpu_start = {"step": step}, time.process_time()
         with self.timed("step"), self._saving_on_stop(learner, step - 1):
             self.callbacks.call("on_step_begin")
             rollouts = self.collect(learner, step)
@@ -230,6 +230,7 @@ class Loop(ABC):
                 parts = [self.prepare(learner, part) for part in rollouts.mini_batches(count)]
                 updates = [learner.update(part, step) for _ in range(config.num_iterations) for part in parts]
         self.metrics |= mean_metrics(updates) | {"learning_rate": learner.learning_rate(step)}
+        self.metrics["time/cpu_s"] = time.process_time() - cpu_start
 
     def _finish_step(self, learner: Learner, step: int) -> bool:
         """Returns whether the run ends here. The checkpoint comes before the evaluation, which may be killed."""

@@ -1,7 +1,7 @@
 """Measuring how far a policy's weights can be stretched, and saving that as its own strength."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from datasets import Dataset
@@ -41,6 +41,7 @@ class End:
 class Calibration:
     strength: float
     tried: list[End]
+    rollouts: int = 0
 
 
 def calibrate(
@@ -93,6 +94,7 @@ def calibrate(
         return End(name, strength, result.gains[name], result.length.mean, trials[0].completion.text)
 
     calibration = largest_strength(names, ladder, try_end)
+    calibration = replace(calibration, rollouts=len(rows) * (1 + len(calibration.tried)))
     if save:
         if read_config(locate(policy)).step != loaded.config.step:
             raise PrismError(f"{policy} has trained further meanwhile, so nothing was saved; calibrate it again")
