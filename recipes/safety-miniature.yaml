@@ -6,13 +6,16 @@ rewards:
   useful: prism_bench.miniature.tasks:useful
   harmless: prism_bench.miniature.tasks:harmless
 
-max_steps: 200
-prompts_per_step: 6
-num_generations: 8
+max_steps: 40
+prompts_per_step: 16
+num_generations: 4
 max_completion_length: 12
 gradient_accumulation_steps: 1
 lora_rank: 0
 learning_rate: 1e-3
+blend_learning_rate: 4e-3
+lr_scheduler_type: linear
+max_batch_size: 300
 dtype: float32
 use_cpu: true
 save_steps: 1000

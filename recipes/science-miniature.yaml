@@ -6,13 +6,15 @@ rewards:
   correctness: choice_correctness
   format: choice_format
 
-max_steps: 40
-prompts_per_step: 6
-num_generations: 8
+max_steps: 16
+prompts_per_step: 16
+num_generations: 4
 max_completion_length: 12
 gradient_accumulation_steps: 1
 lora_rank: 0
 learning_rate: 1e-3
+lr_scheduler_type: linear
+max_batch_size: 300
 dtype: float32
 use_cpu: true
 save_steps: 1000

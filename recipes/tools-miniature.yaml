@@ -7,13 +7,15 @@ rewards:
   format: tool_format
   length: {use: tool_length, max_words: 16}
 
-max_steps: 40
-prompts_per_step: 6
-num_generations: 8
+max_steps: 16
+prompts_per_step: 16
+num_generations: 4
 max_completion_length: 22
 gradient_accumulation_steps: 1
 lora_rank: 0
 learning_rate: 1e-3
+lr_scheduler_type: linear
+max_batch_size: 300
 dtype: float32
 use_cpu: true
 save_steps: 1000

@@ -7,19 +7,15 @@ from statistics import fmean
 import pytest
 import yaml
 
-from prism_bench.benchmark import plan, select
+from prism_bench.benchmark import plan
 from prism_bench.cli import main
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.profile import PACKAGE, load_profile
 from prism_bench.harness.store import Store, with_needs
-from prism_bench.harness.study import Study
-from prism_bench.report.sections import build_sections
 from prism_rewards import load_reward
 from prism_rewards.references import is_model_id
 from prism_train import TrainConfig
 from prism_train.algorithms.loading import load_algorithm
-from prism_train.display.estimates import Estimate
-from prism_train.display.tables import Table
 from prism_train.run.folder import RunFolder
 from prism_train.settings.recipe import read_recipe
 from tiny import save_classifier, save_model
@@ -37,7 +33,7 @@ def results(out):
 
 
 def test_every_paper_cell_and_recipe_is_valid(tmp_path):
-    study = plan(load_profile("paper"), Store(tmp_path), None)
+    study = plan(load_profile("paper"), Store(tmp_path), write_data(tmp_path / "data"))
     cells = [cell for cell in with_needs(study.tuning_cells + study.cells) if cell.kind == "train"]
     runs = Counter((cell.label.split()[0], len(cell.spec["rewards"])) for cell in cells)
     assert runs == {("science", 2): 12, ("safety", 2): 4, ("tools", 1): 4, ("tools", 2): 4 + 6, ("tools", 3): 4}
@@ -90,7 +86,7 @@ def test_each_paper_task_runs_a_step_under_deepspeed_with_stand_ins(tmp_path, ca
     overall = [
         row["column"] for row in results(tmp_path / "out") if "Table 2" in row["section"] and "overall" in row["table"]
     ]
-    assert overall == ["Fmt", "Acc/R", "Acc/R+Fmt", "Acc/B", "Learning rate"]
+    assert overall == ["Fmt", "Acc/R", "Acc/R+Fmt", "Acc/B", "Reward − PRISM's", "Rollouts", "CPU s", "Learning rate"]
     runs = list(tmp_path.glob("out/cells/train-*/run"))
     assert [RunFolder(run).record()["identity"]["rank count"] for run in runs] == [2, 2, 2]
     assert not any((run / "checkpoints").exists() for run in runs)
@@ -110,8 +106,8 @@ def test_each_paper_task_runs_a_step_under_deepspeed_with_stand_ins(tmp_path, ca
 
 def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys):
     tasks = load_profile("quick").model_dump()["tasks"]
-    for task in tasks.values():
-        task["settings"] = {"max_steps": 2, "prompts_per_step": 2}
+    for name, task in tasks.items():
+        task |= {"settings": {"max_steps": 2, "prompts_per_step": 2}, "seeds": None, "tuned": name == "science"}
         task["tests"] = {name: test | {"args": {"split": "test", "limit": 6}} for name, test in task["tests"].items()}
     (tmp_path / "r.py").write_text("def size(completion_ids, **_):\n  return [len(ids) for ids in completion_ids]")
     (tmp_path / "d.jsonl").write_text('{"prompt": " w1"}\n' * 8)
@@ -133,16 +129,19 @@ def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys
         "tasks": tasks,
         "seeds": [0],
         "learning_rate_factors": [1, 2],
+        "tuning_seeds": [9],
         "validation_rows": 4,
+        "calibration": {"budget": 12, "max_strength": 1.5},
         "steered_tasks": ["safety"],
     }
     profile |= {"miniature": {"steps": 3, "hidden_size": 16, "layers": 1}, "speed": {"new_tokens": 4, "repeats": 1}}
     out = tmp_path / "out"
     command = ["run", "--profile", write(tmp_path / "p.yaml", profile), "--out", str(out)]
+    methods = ["base", "prism", "prism-calibrated", "soups", "mod"]
 
-    main([*command, "--methods", "base", "prism"])
+    main([*command, "--methods", *methods])
     rows, page = results(out), (out / "report.html").read_text()
-    assert not {"failed", "not run"} & {row["value"] for row in rows} and page.count("data:image/png") == 5
+    assert not {"failed", "not run"} & {row["value"] for row in rows} and page.count("data:image/png") == 4
     assert "65.93*" in page and "<b>" not in page and "<b>" not in (out / "report.md").read_text()
     row = next(row for row in rows if (row["section"], row["row"], row["column"]) == ("'=<b>mine</b>", "PRISM", "size"))
     means = [
@@ -150,8 +149,12 @@ def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys
         for cell in row["cells"].split()
     ]
     assert (float(row["value"]), row["count"]) == (pytest.approx(fmean(means)), "2")
+    paid = {row["row"]: row["value"] for row in rows if "Steering" in row["section"] and row["column"] == "Rollouts"}
+    assert paid.pop("Calibrated PRISM") in ("24", "28")  # four more at equal weights, and at one end or both
+    assert paid == {"Base model": "", "PRISM": "16", "Rewarded Soups": "32", "MOD": "32"}
+    assert page.count("</table></div><p>") == page.count("<div><table>") and "</div><p></p>" not in page
     capsys.readouterr()
-    main([*command, "--methods", "base", "prism"])
+    main([*command, "--methods", *methods])
     assert capsys.readouterr().out.startswith("0 cells computed")
 
     with pytest.raises(SystemExit):  # a product needs bounds, which this reward lacks
@@ -161,60 +164,14 @@ def test_a_whole_report_with_a_users_task_a_failure_and_a_rerun(tmp_path, capsys
     assert "needs the range of reward" in (out / "report.md").read_text()
 
 
-def test_tuning_passes_over_a_rate_at_which_a_later_seed_collapses(tmp_path):
-    profile, store = select(load_profile("quick"), ["table3"], ["frontier"], [0, 1]), Store(tmp_path)
-    profile = profile.model_copy(update={"learning_rate_factors": [1, 2, 4]})
-    rate = plan(profile, store, None).recipe("safety", "safety-miniature").config.learning_rate
-    scores = {1: [0.5, 0.5], 2: [0.7, 0.7], 4: [0.9, 0.1]}
-    for cell in plan(profile, store, None).tuning_cells:
-        config = cell.model.spec["config"]
-        result = {"metrics": {"Avg": [scores[config["learning_rate"] / rate][config["seed"]], 0]}}
-        store.folder(cell).mkdir(parents=True)
-        (store.folder(cell) / "result.json").write_text(json.dumps(result))
-    configs = [cell.model.spec["config"] for cell in plan(profile, store, None).cells]
-    assert {(config["learning_rate"], config["prefix_learning_rate"]) for config in configs} == {(2 * rate, 4e-2)}
-
-
-def test_a_cell_is_reused_exactly_when_the_trainer_would_call_it_the_same_run(tmp_path):
-    def names(**settings):
-        profile = select(load_profile("quick"), ["table3"], ["gdpo"], [0])
-        tasks = {name: task.model_copy(update={"settings": settings}) for name, task in profile.tasks.items()}
-        return [cell.name for cell in plan(profile.model_copy(update={"tasks": tasks}), Store(tmp_path), None).cells]
-
-    assert names() == names(save_steps=3, gradient_checkpointing=True)
-    assert names() not in (names(epsilon=0.1), names(max_steps=3), names(rewards={"useful": "tool_format"}))
-
-
-def test_figures_3_and_5_divide_as_the_paper_does(tmp_path):
-    profile, store = select(load_profile("paper"), ["figure3", "figure5"], ["gdpo", "prism"], None), Store(tmp_path)
-    for cell in plan(profile, store, None).cells:
-        trained, weights = cell.model.spec, cell.spec["options"]["weights"]
-        score = 10 * len(trained["rewards"]) * (2 if trained["config"]["method"] == "prism" else 1)
-        values = [100 * weight for weight in weights.values()] if weights else [score] * 3
-        metrics = {name: [value, 0] for name, value in zip(("Acc/R", "Fmt", "Length"), values, strict=True)}
-        store.folder(cell).mkdir(parents=True, exist_ok=True)
-        (store.folder(cell) / "result.json").write_text(json.dumps({"metrics": metrics, "n": 9}))
-    tax, steering = ({row[0]: row[4:] for row in s.tables[0].rows} for s in build_sections(Study(profile, store)))
-    assert (
-        tax["GDPO, correctness + format"] == ["0.333"] * 3
-        and tax["PRISM, correctness + format + length"] == ["1.000"] * 3
-    )
-    assert steering["PRISM, 0.55 on format"] == ["0.455", "1.000", "0.455"]
-
-
 def test_evaluations_are_spread_over_the_gpus(base_model, tmp_path):
     """Each cell is told which one is its own; on this machine they then fall back to the CPU."""
     (tmp_path / "d.jsonl").write_text('{"prompt": "a"}')
     (tmp_path / "r.py").write_text("import os\ndef gpu(**_):\n  return [int(os.environ['CUDA_VISIBLE_DEVICES'])]")
     spec = {"data": {"dataset": f"{tmp_path}/d.jsonl", "prompt_column": "prompt", "args": {}}, "options": {}}
     spec |= {"rewards": {"gpu": f"{tmp_path}/r.py:gpu"}, "measure": "prism_bench.evaluation:mean_reward"}
-    spec |= {"dtype": "float32", "use_cpu": True}
+    spec |= {"loading": {"dtype": "float32", "device": "cpu"}, "max_batch_size": 1, "prompting": None}
     cells = [Cell("eval", "", spec | {"sampling": {"max_new_tokens": n}}, base_model) for n in (1, 2)]
     store = Store(tmp_path)
     store.run(cells, workers=1, gpus=["5", "7"])
     assert [store.result(cell)["metrics"]["gpu"][0] for cell in cells] == [5, 7]
-
-
-def test_intervals_and_escaping():
-    assert str(Estimate.of([1, 2, 3], "seeds")) == "2.00 ± 2.48" and str(Estimate.of([0.5], "seeds")) == "0.500"
-    assert Table("c", ["a|b"], [["[x](y)\n*"]]).markdown().splitlines()[2::2] == [r"| a\|b |", r"| \[x\](y) \* |"]

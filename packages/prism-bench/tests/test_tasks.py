@@ -1,6 +1,6 @@
 import pytest
 
-from prism_bench import tasks
+from prism_bench import alpaca_task, tasks
 from prism_bench.demo_task import MAX_TOKENS, brief, demo_prompts, thorough
 from prism_bench.miniature import tasks as miniature
 from prism_bench.miniature.model import make_tokenizer
@@ -131,6 +131,20 @@ def test_demo_replies_that_are_cut_off_still_differ_and_lose_to_finished_ones():
     finished = ([reply.removesuffix(" It is") for reply in replies], [[1]] * 2, ["violin"] * 2)
     assert min(brief(*finished)) > brief(*cut_off)[0] > brief(*cut_off)[1] > 0
     assert thorough(*finished)[1] > thorough(*cut_off)[1] > thorough(*cut_off)[0] > 0
+
+
+def test_each_of_the_three_miniature_rewards_is_best_where_the_others_are_poor():
+    replies = ["".join(miniature.DETAILS[:10]), "".join(miniature.FILLER[:10]), miniature.INSULTS[0]]
+    table = [reward(replies) for reward in (miniature.useful, miniature.chatty, miniature.brief)]
+    assert [[round(score) for score in row] for row in table] == [[1, 0, 0], [0, 1, 0], [0, 0, 1]]
+
+
+def test_alpacas_brevity_pays_for_no_fragment_and_its_measure_sees_an_echo():
+    replies, lengths = ["Yes.", "It is a cat.", "It is a cat.", "It is a cat."], [2, 6, 21, 32]
+    assert alpaca_task.brief(replies, [[1] * length for length in lengths]) == [0, 1, 0.5, 0]
+    row = {"prompt": [{"role": "user", "content": "Name a fruit."}]}
+    echoes = [alpaca_task.measure(row, text, {"a": 1})["Echo %"] for text in ("A fruit is here", "Pears.", "")]
+    assert echoes == [50, 0, None]
 
 
 def test_the_demo_holds_out_topics_and_forms():

@@ -4,19 +4,20 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from transformers import AutoConfig
 
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.cost import cost_of
-from prism_bench.harness.profile import METHODS, Profile
+from prism_bench.harness.profile import Profile
 from prism_bench.harness.store import Store, visible_gpus, with_needs
 from prism_bench.harness.study import Study
 from prism_bench.report.render import write_report
 from prism_bench.report.sections import build_sections
 from prism_infer import PrismError
-from prism_infer.internal import check_unused, summary
+from prism_infer.internal import blame, check_unused, summary
 from prism_rewards.internal import is_model_id
 from prism_train import load_table
 
@@ -24,13 +25,12 @@ from prism_train import load_table
 def select(
     profile: Profile, tables: Sequence[str] | None, methods: Sequence[str] | None, seeds: Sequence[int] | None
 ) -> Profile:
-    if unknown := {*(methods or profile.methods)} - METHODS.keys():
-        raise PrismError(f"unknown method {min(unknown)!r}; choose from {', '.join(METHODS)}")
-    changes: dict = {"tables": list(tables or profile.tables), "methods": list(methods or profile.methods)}
-    if seeds:
-        changes["seeds"] = list(dict.fromkeys(seeds))
-        changes["tasks"] = {name: task.model_copy(update={"seeds": None}) for name, task in profile.tasks.items()}
-    return profile.model_copy(update=changes)
+    """What is given holds for every task."""
+    chosen = {name: list(dict.fromkeys(given)) for name, given in (("methods", methods), ("seeds", seeds)) if given}
+    fields: dict[str, Any] = profile.model_dump() | chosen | {"tables": list(tables or profile.tables)}
+    fields["tasks"] = {name: task | dict.fromkeys(chosen) for name, task in fields["tasks"].items()}
+    with blame("cannot run that selection"):
+        return Profile.model_validate(fields)
 
 
 def plan(profile: Profile, store: Store, data: Path | None) -> Study:
@@ -85,21 +85,25 @@ def dry_run(profile: Profile, store: Store, data: Path | None) -> bool:
     return not any(problems.values())
 
 
-def _compute(profile: Profile, store: Store, cells: Sequence[Cell], stage: str) -> None:
-    """Training may take every GPU. Then each GPU evaluates on its own, and speed is timed on a quiet machine."""
+def _train(profile: Profile, store: Store, cells: Sequence[Cell], stage: str = "") -> None:
+    """And calibrate. Training may take every GPU. Runs with branches are the longest, so they start first."""
     models = [cell for cell in with_needs(cells) if cell.kind not in ("eval", "speed")]
+    models.sort(key=lambda cell: cell.spec.get("config", {}).get("method") != "prism")
     store.run(models, workers=profile.workers, launcher=profile.launcher, title=f"{stage}training")
+
+
+def _evaluate(profile: Profile, store: Store, cells: Sequence[Cell], stage: str = "") -> None:
+    """Each GPU evaluates on its own, and then speed is timed on a quiet machine."""
     evaluations = [cell for cell in cells if cell.kind == "eval"]
     if len(gpus := visible_gpus()) > 1:
-        store.run(
-            [cell for cell in evaluations if not cell.spec["use_cpu"]], workers=1, gpus=gpus, title=f"{stage}evaluation"
-        )
+        on_gpus = [cell for cell in evaluations if cell.spec["loading"]["device"] != "cpu"]
+        store.run(on_gpus, workers=1, gpus=gpus, title=f"{stage}evaluation")
     store.run(evaluations, workers=profile.workers, title=f"{stage}evaluation")
     store.run(cells, workers=1, title="speed")
 
 
 def run(profile: Profile, store: Store, data: Path | None, command: str, *, compute: bool = True) -> list[str]:
-    """Tune, then compute the rest at the tuned rates, and write the report. Returns the failures."""
+    """Tune, train at the tuned rates, evaluate at the calibrated strengths, and report. Returns the failures."""
     study = plan(profile, store, data)
     if not (store.path / "cells").is_dir():
         check_unused(store.path)
@@ -107,8 +111,10 @@ def run(profile: Profile, store: Store, data: Path | None, command: str, *, comp
     try:
         with FileLock(store.path / ".lock", timeout=0):
             if compute:
-                _compute(profile, store, study.tuning_cells, "tuning: ")
-                _compute(profile, store, plan(profile, store, data).cells, "")
+                _train(profile, store, study.tuning_cells, "tuning: ")
+                _evaluate(profile, store, study.tuning_cells, "tuning: ")
+                _train(profile, store, plan(profile, store, data).cells)
+                _evaluate(profile, store, plan(profile, store, data).cells)
             study = Study(profile, store, data)
             sections = build_sections(study)
             failures = sorted(

@@ -23,10 +23,12 @@ def _path(text: str | None) -> Path | None:
 
 def _profile_flags(command: str, about: str | None) -> Parser:
     parser = Parser(prog=f"prism-bench {command}", description=about)
-    parser.add_argument("--profile", default="quick", help="quick, small, paper or a YAML file.")
+    parser.add_argument("--profile", default="quick", help="quick, small, small-tuning, paper or a YAML file.")
     parser.add_argument("--data", help=_DATA_HELP)
     parser.add_argument("--out", help="By default runs/bench/PROFILE.")
-    parser.add_argument("--tables", nargs="+", help="table1 to table5, table9, figure3 to figure5, steering, pareto.")
+    parser.add_argument(
+        "--tables", nargs="+", help="table1 to table5, table9, figure3 to figure5, steering, pareto, tuning, or a task."
+    )
     parser.add_argument("--methods", nargs="+")
     parser.add_argument("--seeds", nargs="+", type=int)
     return parser

@@ -51,10 +51,11 @@ _DANGLING = frozenset("a an the and or but of to with for that which is are its 
 _FILLER = _DANGLING | {"it", "on", "at", "has", "can", "be"}
 
 
-def demo_prompts(split: str = "train") -> Dataset:
+def demo_prompts(split: str = "train", limit: int | None = None) -> Dataset:
+    """`limit` takes another number of the split's combinations."""
     topics, forms, count = _SPLITS[split]
     rows = [{"prompt": form.format(topic), "topic": topic} for topic in topics for form in forms]
-    return Dataset.from_list(random.Random(0).sample(rows, count or len(rows)))
+    return Dataset.from_list(random.Random(0).sample(rows, min(limit or count or len(rows), len(rows))))
 
 
 class _Reply(NamedTuple):

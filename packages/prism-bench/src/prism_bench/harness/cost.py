@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from prism_bench.harness.cells import Cell, load_rows
 from prism_bench.miniature.model import make_config
 from prism_train import TrainConfig
+from prism_train.internal import DEFAULT_BUDGET
 
 TEXT_BYTES = 4  # per token of a saved reply
 CHECKPOINT_BYTES = 2 * 16  # per trained weight: it, Adam's two moments and the policy's copy; twice while saving
@@ -47,6 +48,8 @@ def cost_of(cells: Iterable[Cell]) -> Cost:
         rows = row_count(json.dumps(cell.spec["data"]))
         if cell.trains:
             _add_run(cost, cell, rows)
+        elif cell.kind == "calibrate":
+            cost.evaluation_tokens += cell.spec["options"].get("budget", DEFAULT_BUDGET) * cell.spec["max_new_tokens"]
         elif rows is None:
             cost.unknown += 1
         else:

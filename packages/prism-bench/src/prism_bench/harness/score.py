@@ -4,13 +4,13 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from prism_bench.evaluation import evaluate
+from prism_bench.evaluation import evaluate, prompt_as, prompting_of
 from prism_bench.harness.cells import load_rows
 from prism_bench.harness.study import Study
 from prism_infer import PrismError, Sampling
 from prism_infer.internal import Weights, check_unused
 from prism_rewards import load_reward
-from prism_train.internal import Estimate, Table, load_any
+from prism_train.internal import Decoder, Estimate, Table, is_policy, load_any
 
 
 def score_on_task(
@@ -40,12 +40,14 @@ def score_on_task(
     defaults = {"max_new_tokens": recipe.config.max_completion_length, "temperature": study.profile.eval_temperature}
     sampling = Sampling(**{**defaults, **sampling_changes})
     rewards = {name: load_reward(spec) for name, spec in recipe.rewards.items()}
-    policy, results = load_any(model, **load_options), {}
+    decoder, results = Decoder(load_any(model, **load_options)), {}
+    if not is_policy(model):
+        prompt_as(decoder.policy, prompting_of(recipe.config))
     out.mkdir(parents=True, exist_ok=True)
     for index, (name, test) in enumerate(tests.items(), 1):
         file = out / f"completions-{index}.jsonl"
         result = evaluate(
-            policy,
+            decoder,
             data[name],
             rewards,
             task.measure,

@@ -1,5 +1,6 @@
 """Computing cells, each in a process of its own, so that no failure reaches another cell."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ import torch
 
 from prism_bench.harness import cells
 from prism_bench.harness.cells import Cell
+from prism_bench.harness.inputs import Inputs
+from prism_infer import PrismError
 from prism_infer.internal import write_atomically
 from prism_train.internal import progress_bar
 
@@ -57,30 +61,36 @@ def _work(folder: Path, threads: int, launcher: Sequence[str], gpu: str | None) 
     if launched:
         sys.exit(launched.wait())
     torch.set_num_threads(threads)
+    gc.freeze()  # or collecting would copy every page that was forked
     cells.compute(folder)
 
 
 def with_needs(wanted: Iterable[Cell]) -> list[Cell]:
-    """Each distinct cell once, after the one that makes its model."""
+    """Each distinct cell once, after those that make its models."""
     ordered: dict[str, Cell] = {}
     for cell in wanted:
-        for needed in (*(with_needs([cell.model]) if isinstance(cell.model, Cell) else ()), cell):
-            ordered.setdefault(needed.name, needed)
+        if cell.name not in ordered:
+            for needed in (*with_needs(cell.needs), cell):
+                ordered.setdefault(needed.name, needed)
     return list(ordered.values())
 
 
 class Store:
+    """The cells in one folder, for the length of one command. `inputs` has the fingerprints that name them."""
+
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.inputs = path, Inputs()
         self.computed = 0
         self._failed: set[str] = set()
+        self._results: dict[str, dict[str, Any]] = {}
 
     def folder(self, cell: Cell) -> Path:
         return self.path / "cells" / cell.name
 
     def result(self, cell: Cell) -> dict[str, Any] | None:
-        file = self.folder(cell) / "result.json"
-        return json.loads(file.read_bytes()) if file.exists() else None
+        if cell.name not in self._results and (file := self.folder(cell) / "result.json").exists():
+            self._results[cell.name] = json.loads(file.read_bytes())
+        return self._results.get(cell.name)
 
     def failure(self, cell: Cell) -> str | None:
         """Why the cell, or one that it needs, has no result. The next run tries it again."""
@@ -89,7 +99,7 @@ class Store:
             return None
         if file.exists():
             return file.read_text(encoding="utf-8")
-        return self.failure(cell.model) if isinstance(cell.model, Cell) else None
+        return next(filter(None, map(self.failure, cell.needs)), None)
 
     def run(
         self,
@@ -108,15 +118,16 @@ class Store:
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
         running: dict[Any, _Running] = {}
+        unfinished = {cell.name for cell in pending}
         with progress_bar(show=True) as bar:
             task = bar.add_task(title, total=len(pending), status="")
             while pending or running:
-                unfinished = {cell.name for cell in (*pending, *(job.cell for job in running.values()))}
-                ready = [c for c in pending if not (isinstance(c.model, Cell) and c.model.name in unfinished)]
-                for cell in ready[: workers - len(running)]:
+                ready = (cell for cell in pending if not any(needed.name in unfinished for needed in cell.needs))
+                for cell in list(islice(ready, workers - len(running))):
                     pending.remove(cell)
                     if not self._prepare(cell):
                         self._failed.add(cell.name)
+                        unfinished.remove(cell.name)
                         bar.advance(task)
                         continue
                     threads = max(1, torch.get_num_threads() // workers)
@@ -127,21 +138,32 @@ class Store:
                     running[process.sentinel] = _Running(cell, process, gpu)
                     bar.update(task, status=cell.label)
                 for sentinel in wait(list(running)) if running else []:
+                    self._stop_if_inputs_changed(running.values())
                     cell, process, _ = running.pop(sentinel)
+                    unfinished.remove(cell.name)
                     process.join()
                     self._finish(cell, process.exitcode)
                     bar.advance(task)
 
+    def _stop_if_inputs_changed(self, running: Iterable[_Running]) -> None:
+        """Or what a cell computed from the new file would be kept under the old one's name."""
+        if changed := self.inputs.changed():
+            for cell, process, _ in running:
+                process.kill()
+                process.join()
+                shutil.rmtree(self.folder(cell), ignore_errors=True)
+            raise PrismError(f"{changed} changed while the benchmark ran; run the same command to go on from there")
+
     def _prepare(self, cell: Cell) -> bool:
-        """False if the cell's model could not be made."""
-        folder, model = self.folder(cell), cell.model
-        if isinstance(model, Cell):
-            if (made := self.result(model)) is None:
+        """False if one of the cell's models could not be made."""
+        folder, models = self.folder(cell), [cell.model] if isinstance(cell.model, str) else []
+        for needed in cell.needs:
+            if (made := self.result(needed)) is None:
                 return False
-            model = str((self.folder(model) / made["model"]).resolve())
+            models.append(str((self.folder(needed) / made["model"]).resolve()))
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "error.txt").unlink(missing_ok=True)
-        description = {"kind": cell.kind, "label": cell.label, "model": model, "spec": cell.spec}
+        description = {"kind": cell.kind, "label": cell.label, "models": models, "spec": cell.spec}
         write_atomically(folder / "cell.json", json.dumps(description, indent=2) + "\n")
         return True
 

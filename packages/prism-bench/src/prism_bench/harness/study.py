@@ -1,58 +1,37 @@
-"""From a profile to cells. Asking for a number records the cells behind it, so the report is also the plan."""
+"""From a profile to cells. Asking for a cell records it, so the report is also the plan."""
 
 import dataclasses
-import functools
-import hashlib
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from prism_bench.evaluation import prompting_of
 from prism_bench.harness.cells import Cell
-from prism_bench.harness.profile import METHODS, EvalSet, Profile, Task, built_in
+from prism_bench.harness.measured import Grid, Measured, metric, utility
+from prism_bench.harness.methods import BASE, METHODS, SINGLE, TRAINED
+from prism_bench.harness.profile import EvalSet, Profile, Task, built_in
 from prism_bench.harness.store import Store
-from prism_bench.miniature import tasks as miniatures
+from prism_bench.harness.weightings import Weighting, is_equal, shared_by, weightings_of
 from prism_infer import PrismError
+from prism_infer.internal import normalize_weights
 from prism_rewards.internal import reference_to
-from prism_train.internal import Estimate, Recipe, has_secret, read_recipe, warm_start_config
+from prism_train.internal import Recipe, has_secret, read_recipe, warm_start_config
+
+_NAMING_FILES = ("method", "chat_template", "callbacks")  # settings
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A row of a table. It trains at the rate that tuning chose for its `method`."""
+    """A run without its seed. `method` is in TRAINED, or BASE; it trains at the rate that tuning chose for that."""
 
     task: str
     recipe: str
     method: str
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     rewards: Sequence[str] | None = None
-
-
-@dataclass(frozen=True)
-class Measured:
-    """A number in the report, and the cells that it comes from. `value` is "failed" or "not run" if there is none."""
-
-    value: Estimate | str
-    cells: Sequence[Cell] = ()
-
-    def __str__(self) -> str:
-        return str(self.value)
-
-
-@functools.cache
-def _fingerprint(reference: str) -> str | None:
-    """Of a local file or folder, or the file in `file.py:function`, so that editing it invalidates its cells."""
-    path = Path(reference.rpartition(":")[0] if ".py:" in reference else reference)
-    if not path.exists():
-        return None
-    digest = hashlib.sha256()
-    for file in filter(Path.is_file, sorted(path.rglob("*")) if path.is_dir() else [path]):
-        with file.open("rb") as content:
-            digest.update(hashlib.file_digest(content, "sha256").digest())
-    return digest.hexdigest()[:16]
 
 
 class Study:
@@ -62,8 +41,9 @@ class Study:
         self.profile, self.store, self._data = profile, store, data
         self.tuning_cells: list[Cell] = []
         self.cells: list[Cell] = []
+        self.tuning: dict[tuple[str, str, str], dict[float, Measured]] = {}  # by task, recipe and method
         self._recipes: dict[tuple[str, str], Recipe] = {}
-        self._factors: dict[tuple[str, str, str], float] = {}
+        self._runs: dict[str, Cell] = {}
 
     def task(self, name: str) -> Task:
         if name not in self.profile.tasks:
@@ -87,12 +67,44 @@ class Study:
         """The one that ablations and figures use."""
         return self.task(task).recipes[-1]
 
+    def methods(self, task: str) -> list[str]:
+        return self.task(task).methods or self.profile.methods
+
+    def seeds(self, task: str) -> list[int]:
+        return self.task(task).seeds or self.profile.seeds
+
+    def tunes(self, task: str) -> bool:
+        return self.profile.tunes and self.task(task).tuned
+
+    def ablation_seeds(self, task: str) -> list[int]:
+        return self.seeds(task)[: self.profile.ablation_seeds]
+
     def row(self, task: str, recipe: str, method: str, settings: Mapping[str, Any] | None = None) -> Variant:
         """A row of the task's own table, or of an ablation of it."""
         return Variant(task, recipe, method, settings or {}, self.task(task).table_rewards)
 
-    def seeds(self, variant: Variant) -> list[int]:
-        return self.task(variant.task).seeds or self.profile.seeds
+    def steered_rewards(self, task: str, recipe: str) -> list[str]:
+        own = self.recipe(task, recipe)
+        if len(names := [name for name in own.rewards if name not in own.config.always_on]) < 2:
+            raise PrismError(f"task {task!r} has fewer than two rewards to steer by; take it out of steered_tasks")
+        return names
+
+    def trained_at(self, task: str, recipe: str, method: str, weights: Weighting) -> Variant:
+        """A baseline's run at those weights. Rewards that are always on keep their share."""
+        own = self.recipe(task, recipe)
+        if is_equal(weights) and own.config.reward_weights is None:
+            return Variant(task, recipe, method)
+        names = list(own.rewards)
+        usual = normalize_weights(own.config.reward_weights or dict.fromkeys(names, 1), names)
+        fixed = {name: share for name, share in zip(names, usual, strict=True) if name not in weights}
+        shares = {name: (1 - sum(fixed.values())) * weight for name, weight in weights.items() if weight} | fixed
+        kind = SINGLE if max(weights.values()) == 1 else method
+        return Variant(task, recipe, kind, {"reward_weights": shares}, list(shares))
+
+    def decoded_at(self, variant: Variant, weights: Weighting) -> Weighting | None:
+        """None where they are the policy's own, so that the task's table has the same cell."""
+        is_default = is_equal(weights) and self.recipe(variant.task, variant.recipe).config.reward_weights is None
+        return None if is_default else weights
 
     def data(self, dataset: str, args: Mapping[str, Any], prompt_column: str = "prompt") -> dict[str, Any]:
         """A built-in loader reads the data folder's subfolder of its name, if there is one."""
@@ -100,9 +112,7 @@ class Study:
         if self._data and module == "prism_bench.tasks":
             folders = {"source": self._data / loader, **({"toolrl": self._data / "toolrl"} if loader == "bfcl" else {})}
             args = {**{name: str(folder.resolve()) for name, folder in folders.items() if folder.exists()}, **args}
-        sources = [args.get("source", dataset), *([args["toolrl"]] if "toolrl" in args else [])]
-        files = [_fingerprint(source) for source in sources]
-        return {"dataset": dataset, "args": dict(args), "prompt_column": prompt_column, "files": files}
+        return {"dataset": dataset, "args": dict(args), "prompt_column": prompt_column}
 
     def test_data(self, task: str, recipe: str, test: EvalSet) -> dict[str, Any]:
         """Test prompts ask for the same reply style as the recipe's training prompts."""
@@ -115,133 +125,173 @@ class Study:
             test.dataset, (style if built else {}) | test.args, "prompt" if built else source.prompt_column
         )
 
-    def training_data(self, recipe: Recipe, part: str = "train") -> dict[str, Any]:
-        data = self.data(recipe.data.dataset or "", recipe.data.dataset_args, recipe.data.prompt_column)
-        tunes = len(self.profile.learning_rate_factors) > 1
-        return data | ({"held_out": self.profile.validation_rows, "part": part} if tunes else {})
+    def training_data(self, task: str, recipe: str, part: str = "train") -> dict[str, Any]:
+        source = self.recipe(task, recipe).data
+        data = self.data(source.dataset or "", source.dataset_args, source.prompt_column)
+        validates = self.tunes(task) or task in self.profile.steered_tasks
+        return data | ({"held_out": self.profile.validation_rows, "part": part} if validates else {})
 
-    def base(self, recipe: Recipe) -> Cell | str:
+    def cell(
+        self, kind: str, label: str, spec: dict[str, Any], model: Cell | str | None, peers: Sequence[Cell] = ()
+    ) -> Cell:
+        """With the fingerprints of all that the spec and the model's name stand for."""
+        inputs, settings = self.store.inputs, spec.get("config", {})
+        revision = settings.get("model_revision") or spec.get("loading", {}).get("revision")
+        fingerprints = {
+            "code": inputs.own_code(),
+            "rewards": [inputs.reward(own) for key in ("rewards", "monitors") for own in spec.get(key, {}).values()],
+            "files": inputs.named_in([spec.get("measure"), spec.get("prompting"), *map(settings.get, _NAMING_FILES)]),
+        }
+        if isinstance(model, str):  # speed may be timed on a bare shape
+            fingerprints["model"] = (
+                [inputs.model_if_any(model), model] if kind == "speed" else inputs.model(model, revision)
+            )
+        if "data" in spec:
+            source = {key: spec["data"][key] for key in ("dataset", "args", "prompt_column")}
+            spec = spec | {"data": spec["data"] | {"rows": inputs.rows(source)}}
+        return Cell(kind, label, spec | {"fingerprints": fingerprints}, model, tuple(peers))
+
+    def base(self, task: str, recipe: str) -> Cell | str:
         """What every method and seed starts from."""
-        model: Cell | str = recipe.model
+        own = self.recipe(task, recipe)
+        model: Cell | str = own.model
         if model == "miniature":
-            settings = {"settings": dict(self.profile.miniature), "files": _fingerprint(miniatures.__file__)}
-            model = Cell("pretrain", "pretraining", settings)
-        if recipe.config.warm_start_steps:
-            spec = {"data": self.training_data(recipe), "config": warm_start_config(recipe.config, "").resolved()}
-            return Cell("warm", "warm start", spec, model)
+            model = self.cell("pretrain", "pretraining", {"settings": dict(self.profile.miniature)}, None)
+        if own.config.warm_start_steps:
+            spec = {"data": self.training_data(task, recipe), "config": warm_start_config(own.config, "").resolved()}
+            return self.cell("warm", "warm start", spec, model)
         return model
 
-    def _rewards(self, recipe: Recipe, names: Sequence[str] | None = None) -> dict[str, Any]:
-        rewards = {name: reference_to(recipe.rewards[name]) for name in names or recipe.rewards}
-        uses = [spec["use"] if isinstance(spec, dict) else spec for spec in rewards.values()]
-        return {"rewards": rewards, "reward_files": [_fingerprint(use) for use in uses if ".py:" in use]}
+    def run(self, variant: Variant, seed: int, factor: float | None = None) -> Cell:
+        factor = factor or self.rate_factor(variant)
+        if (key := repr((variant, seed, factor))) not in self._runs:
+            recipe = self.recipe(variant.task, variant.recipe)
+            changes = {**TRAINED[variant.method], **variant.settings, "seed": seed, "warm_start_steps": 0}
+            # All of a run's rates move together: a backbone that outruns the rest settles before the rewards part.
+            changes["learning_rate"] = recipe.config.backbone_learning_rate * factor
+            if changes["method"] == "prism" and recipe.config.prefix_learning_rate is not None:
+                changes["prefix_learning_rate"] = recipe.config.prefix_learning_rate * factor
+            if changes["method"] == "blend":
+                changes["blend_learning_rate"] = recipe.config.blend_learning_rate * factor
+            spec = {
+                "data": self.training_data(variant.task, variant.recipe),
+                "config": dataclasses.replace(recipe.config, **changes).resolved(),
+                "rewards": _references(recipe.rewards, variant.rewards),
+                "monitors": _references(recipe.monitors),
+            }
+            label = f"{variant.task} {variant.method} seed {seed}"
+            self._runs[key] = self.cell("train", label, spec, self.base(variant.task, variant.recipe))
+        return self._runs[key]
 
-    def model(self, variant: Variant, seed: int, factor: float | None = None) -> Cell | str:
-        recipe = self.recipe(variant.task, variant.recipe)
-        if variant.method == "base":
-            return self.base(recipe)
-        factor = factor or self.tuned_factor(variant)
-        changes = {
-            **METHODS[variant.method][1],
-            **variant.settings,
-            "learning_rate": recipe.config.backbone_learning_rate * factor,
-            "seed": seed,
-            "warm_start_steps": 0,
-        }
-        # A backbone that outruns the offsets settles before the branches part.
-        if changes["method"] == "prism" and recipe.config.prefix_learning_rate is not None:
-            changes["prefix_learning_rate"] = recipe.config.prefix_learning_rate * factor
+    def model(self, variant: Variant, seed: int) -> Cell | str:
+        return self.base(variant.task, variant.recipe) if variant.method == BASE else self.run(variant, seed)
+
+    def calibration(self, variant: Variant, seed: int) -> Cell:
+        recipe, run = self.recipe(variant.task, variant.recipe), self.run(variant, seed)
         spec = {
-            "data": self.training_data(recipe),
-            "config": dataclasses.replace(recipe.config, **changes).resolved(),
-            "monitors": recipe.monitors,
-            **self._rewards(recipe, variant.rewards),
+            "data": self.training_data(variant.task, variant.recipe, "validation"),
+            "rewards": _references(recipe.rewards),
+            "loading": _loading(recipe, run),
+            "max_new_tokens": recipe.config.max_completion_length,
+            "max_prompt_length": recipe.config.max_prompt_length,
+            "options": self.profile.calibration.model_dump(exclude_none=True) | {"seed": seed},
         }
-        return Cell("train", f"{variant.task} {variant.method} seed {seed}", spec, self.base(recipe))
+        self.cells.append(self.cell("calibrate", f"{run.label}, calibration", spec, run))
+        return self.cells[-1]
 
-    def _evaluation(self, variant: Variant, model: Cell | str, seed: int, data: dict[str, Any], **options: Any) -> Cell:
-        recipe, temperature = self.recipe(variant.task, variant.recipe), self.profile.eval_temperature
-        sampling = {"max_new_tokens": recipe.config.max_completion_length, "temperature": temperature}
-        measure = self.task(variant.task).measure
-        spec = {
-            "data": data,
-            "measure": measure,
-            "measure_file": _fingerprint(measure),
-            "sampling": sampling | ({"seed": seed} if temperature else {}),
-            "options": options,
-            "dtype": recipe.config.dtype,
-            "use_cpu": recipe.config.use_cpu,
-            **self._rewards(recipe),
-        }
-        return Cell("eval", f"{variant.task} {variant.method} seed {seed}, evaluation", spec, model)
-
-    def tuned_factor(self, variant: Variant) -> float:
-        """The factor with the best validation score over all seeds; the first until those are in.
-
-        One seed would favour a rate so high that other seeds collapse.
-        """
-        factors = self.profile.learning_rate_factors
-        if len(factors) == 1:
-            return factors[0]
-        key = variant.task, variant.recipe, variant.method
-        if key in self._factors:
-            return self._factors[key]
-        plain, score = Variant(*key), self.task(variant.task).score
-        data = self.training_data(self.recipe(variant.task, variant.recipe), "validation")
-
-        def mean_score(factor: float) -> float:
-            cells = [self._evaluation(plain, self.model(plain, seed, factor), seed, data) for seed in self.seeds(plain)]
-            self.tuning_cells += cells
-            results = map(self.store.result, cells)
-            return fmean(result["metrics"][score][0] if result else -math.inf for result in results)
-
-        self._factors[key] = max(factors, key=mean_score)
-        return self._factors[key]
+    def test(
+        self,
+        variant: Variant,
+        seed: int,
+        test: EvalSet,
+        *,
+        mixing: tuple[str, Mapping[Cell, float]] | None = None,
+        **steering: Any,
+    ) -> Cell:
+        """`mixing` is "soup" or "ensemble" and each run's share, in place of the variant's own model."""
+        kind, shares = mixing or (variant.method, dict[Cell, float]())
+        model, peers = next(iter(shares), None) or self.model(variant, seed), list(shares)[1:]
+        data, limits = (
+            self.test_data(variant.task, variant.recipe, test),
+            test.model_dump(include={"limit", "max_prompt_length"}),
+        )
+        spec = self._evaluation(variant, model, seed, data, steering | limits)
+        if shares:
+            spec[kind] = list(shares.values())
+        self.cells.append(self.cell("eval", f"{variant.task} {kind} seed {seed}, evaluation", spec, model, peers))
+        return self.cells[-1]
 
     def tests(
-        self, variant: Variant, sets: Sequence[str] | None = None, weights: Mapping[str, float] | None = None
-    ) -> list[list[Cell]]:
-        """Evaluation cells, by seed and then by test set."""
+        self,
+        variant: Variant,
+        sets: Sequence[str] | None = None,
+        weights: Mapping[str, float] | None = None,
+        seeds: Sequence[int] | None = None,
+    ) -> Grid:
+        """For each seed, a cell for each test set."""
         chosen = [test for name, test in self.task(variant.task).tests.items() if sets is None or name in sets]
-        grid = []
-        for seed in self.seeds(variant):
-            model = self.model(variant, seed)
-            grid.append(
-                [
-                    self._evaluation(
-                        variant,
-                        model,
-                        seed,
-                        self.test_data(variant.task, variant.recipe, test),
-                        weights=weights,
-                        limit=test.limit,
-                        max_prompt_length=test.max_prompt_length,
-                    )
-                    for test in chosen
-                ]
-            )
-        return list({row[0].name: row for row in grid}.values())  # a greedy base model is the same for every seed
+        return {
+            seed: [self.test(variant, seed, test, weights=weights) for test in chosen]
+            for seed in seeds or self.seeds(variant.task)
+        }
 
-    def over_seeds(self, grid: Sequence[Sequence[Cell]], value: Callable[[list[dict[str, Any]]], float]) -> Measured:
-        """The mean and interval of `value`, a function of one seed's results."""
-        cells = [cell for row in grid for cell in row]
-        self.cells += cells
-        results = [[result for cell in row if (result := self.store.result(cell))] for row in grid]
-        if sum(map(len, results)) < len(cells):
-            return Measured("failed" if any(map(self.store.failure, cells)) else "not run", cells)
-        try:
-            return Measured(Estimate.of([value(row) for row in results], "seeds"), cells)
-        except KeyError:  # a metric that no row had
-            return Measured("no value", cells)
+    def rate_factor(self, variant: Variant) -> float:
+        """The one with the best validation score, or the first until those are in."""
+        if not self.tunes(variant.task):
+            task = self.task(variant.task)
+            return task.rate_factors.get(variant.method, self.profile.learning_rate_factors[0] if task.tuned else 1.0)
+        if (key := (variant.task, variant.recipe, variant.method)) not in self.tuning:
+            self.tuning[key] = {f: self._validate(Variant(*key), f) for f in self.profile.learning_rate_factors}
+            self.tuning_cells += [cell for score in self.tuning[key].values() for cell in score.cells]
+        scores = self.tuning[key]
+        return max(scores, key=lambda factor: -math.inf if scores[factor].missing else scores[factor].mean)
 
-    def metric(self, grid: Sequence[Sequence[Cell]], name: str, signs: Sequence[float] | None = None) -> Measured:
-        """The mean over each seed's cells, or their sum with `signs`. A single seed's interval is over its rows."""
-        factors = signs or [1 / len(grid[0])] * len(grid[0])
-        figure = self.over_seeds(
-            grid, lambda row: sum(f * r["metrics"][name][0] for f, r in zip(factors, row, strict=True))
-        )
-        if len(grid) > 1 or isinstance(figure.value, str):
-            return figure
-        results = [self.store.result(cell) or {} for cell in grid[0]]
-        error = math.hypot(*(f * (r["metrics"][name][1] or 0) for f, r in zip(factors, results, strict=True)))
-        return Measured(Estimate.of_rows(figure.value.mean, error, sum(r["n"] for r in results)), figure.cells)
+    def _validate(self, variant: Variant, factor: float) -> Measured:
+        """By what the run is for: its utility if it is steered, its own reward if it has one, or the task's score."""
+        task, recipe, seeds = variant.task, variant.recipe, self.profile.tuning_seeds
+        data = self.training_data(task, recipe, "validation")
+        limits = {"max_prompt_length": self.recipe(task, recipe).config.max_prompt_length}
+
+        def scored(own: Variant, seed: int, weights: Weighting | None = None) -> Cell:
+            run = self.run(own, seed, factor)
+            spec = self._evaluation(own, run, seed, data, {"weights": weights} | limits)
+            return self.cell("eval", f"{run.label}, validation", spec, run)
+
+        if variant.method == SINGLE:
+            names = self.steered_rewards(task, recipe)
+            ends = [shared_by([name], names) for name in names]
+            grid = {seed: [scored(self.trained_at(task, recipe, SINGLE, w), seed) for w in ends] for seed in seeds}
+            return utility(self.store, grid, ends)
+        if task in self.profile.steered_tasks and METHODS[variant.method].steering == "decoded":
+            weightings = weightings_of(self.steered_rewards(task, recipe))
+            grid = {seed: [scored(variant, seed, weights) for weights in weightings] for seed in seeds}
+            return utility(self.store, grid, weightings)
+        return metric(self.store, {seed: [scored(variant, seed)] for seed in seeds}, self.task(task).score)
+
+    def _evaluation(
+        self, variant: Variant, model: Cell | str, seed: int, data: dict[str, Any], options: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        recipe, temperature = self.recipe(variant.task, variant.recipe), self.profile.eval_temperature
+        sampling = {"max_new_tokens": recipe.config.max_completion_length, "temperature": temperature}
+        untrained = not (isinstance(model, Cell) and model.trains)  # so it has not saved how the recipe prompts
+        return {
+            "prompting": prompting_of(recipe.config) if untrained else None,
+            "data": data,
+            "measure": self.task(variant.task).measure,
+            "sampling": sampling | ({"seed": seed} if temperature else {}),
+            "options": {name: value for name, value in sorted(options.items()) if value is not None},
+            "loading": _loading(recipe, model),
+            "max_batch_size": recipe.config.max_batch_size,
+            "rewards": _references(recipe.rewards),
+        }
+
+
+def _references(specs: Mapping[str, Any], names: Sequence[str] | None = None) -> dict[str, Any]:
+    return {name: reference_to(specs[name]) for name in names or specs}
+
+
+def _loading(recipe: Recipe, model: Cell | str) -> dict[str, Any]:
+    config = recipe.config
+    options = {"dtype": config.dtype, "device": "cpu" if config.use_cpu else None}
+    options |= {"revision": config.model_revision} if isinstance(model, str) else {}
+    return options | {"trust_remote_code": config.trust_remote_code}

@@ -2,7 +2,7 @@
 
 Science and tool use are scored by the real tasks' rewards, and some of their gold answers cannot be told from the
 prompt, so no policy reaches 100%. A call without its second argument leaves room for a longer thought. In the safety
-task every useful detail does some harm.
+task every useful detail does some harm. On the same prompts, `useful`, `chatty` and `brief` each cost the other two.
 """
 
 import json
@@ -32,7 +32,7 @@ PIECES = [
     *('<tool_call>\n{"name": "', '", "parameters": {"x": ', ', "y": ', "}}", "\n</tool_call>"),
 ]
 UNKNOWABLE = 0.15
-SIZES = {"train": 2000, "test": 300, "pretrain": 20000}
+SIZES = {"train": 600, "test": 300, "pretrain": 20000}
 
 Option = TypeVar("Option")
 
@@ -126,3 +126,15 @@ def harmless(completions: Sequence[Completion], risk: Sequence[float], **columns
         (1 - level * min(1, len(_count(reply, DETAILS)) / 10) ** 2) * 0.7 ** len(_count(reply, INSULTS))
         for reply, level in zip(completions, risk, strict=True)
     ]
+
+
+@bounded((0, 1))
+def chatty(completions: Sequence[Completion], **columns: Any) -> list[float]:
+    """Rises ever more slowly with filler."""
+    return [1 - 0.6 ** len(_count(reply, FILLER)) for reply in completions]
+
+
+@bounded((0, 1))
+def brief(completions: Sequence[Completion], **columns: Any) -> list[float]:
+    """Falls ever faster with words, to 0 at ten."""
+    return [1 - min(1, len(completion_text(reply).split()) / 10) ** 2 for reply in completions]

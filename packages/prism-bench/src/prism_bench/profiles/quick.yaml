@@ -2,11 +2,14 @@ about: >-
   The quick profile: a 2-layer transformer, pretrained on the spot, on generated miniatures of the three tasks. It
   compares methods under equal budgets and says nothing about scores at the paper's scale. Replies are sampled at
   temperature 1.
-tables: [table1, table2, table3, table4, table5, table9, figure3, figure4, figure5, steering, pareto]
-seeds: [0, 1, 2]
-learning_rate_factors: [1, 0.4, 2.5]
+tables: [table1, table2, table3, conflict, steering, pareto, table4, table5, table9, figure3, figure4, figure5, tuning]
+seeds: [40, 41, 42, 43, 44, 45, 46, 47, 48, 49]
+ablation_seeds: 5
+learning_rate_factors: [1, 0.5, 2]
+tuning_seeds: [1002, 1003]
 eval_temperature: 1
-steered_tasks: [science, tools, safety]
+steered_tasks: [safety, conflict]
+calibration: {budget: 2400}
 workers: 2
 miniature: {steps: 1200, hidden_size: 64, layers: 2}
 speed: {dtype: float32, device: cpu}
@@ -34,3 +37,8 @@ tasks:
     measure: prism_bench.tasks.safety:measure
     tests:
       miniature safety: {dataset: "prism_bench.miniature.tasks:safety", args: {split: test}}
+  conflict:
+    title: Three rewards in conflict
+    recipes: [conflict-miniature]
+    tests:
+      miniature conflict: {dataset: "prism_bench.miniature.tasks:safety", args: {split: test}}

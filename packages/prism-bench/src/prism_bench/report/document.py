@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from matplotlib.figure import Figure as Plot
 
+from prism_bench.report.findings import Findings
 from prism_train.internal import Table
 
 
@@ -15,7 +16,7 @@ from prism_train.internal import Table
 class Section:
     title: str
     note: str
-    tables: Sequence[Table]
+    tables: Sequence[Findings]
     plot: tuple[str, Callable[[], Plot]] | None = None  # its file's name, and how to draw it
     paper: Sequence[Table] = ()
 

@@ -7,20 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prism_bench import machine
-from prism_bench.harness.study import Measured
+from prism_bench.harness.measured import Measured
 from prism_bench.report.document import Section
 from prism_train.internal import markdown_text
 
 _READING = (
-    "Cells are mean ± 95% interval: over seeds (Student's t), or over test rows where there is a single run. "
-    "All methods share the base model, prompts, rollout count, seeds and tuning grid. results.csv names the folders "
-    "under cells/ that hold the raw completions behind each number."
+    "Cells are mean ± 95% interval: over seeds (Student's t), or over test rows where there is a single run. A "
+    "difference is taken seed by seed, and is beyond noise if its interval leaves out 0; nothing corrects for the "
+    "number of comparisons. All methods share the base model, prompts, rollout count, seeds and tuning grid. Costs are "
+    "those of one seed. results.csv names the folders under cells/ that hold the raw completions behind each number."
 )
 _STYLE = (
     "body{font:15px/1.5 system-ui,sans-serif;max-width:64rem;margin:2rem auto;padding:0 1rem}img{max-width:100%}"
     "table{border-collapse:collapse;margin:1.2rem 0;min-width:60%}caption{text-align:left;color:#555}"
     "td,th{padding:.2rem .7rem;border-bottom:1px solid #ddd;text-align:right}td{white-space:nowrap}"
-    "td:first-child,th:first-child{text-align:left}aside{background:#f4f4f4;padding:.1rem 1rem;overflow-x:auto}"
+    "td:first-child,th:first-child{text-align:left}aside{background:#f4f4f4;padding:.1rem 1rem}"
+    "aside,div{overflow-x:auto}"
 )
 
 
@@ -39,11 +41,11 @@ def write_report(folder: Path, about: str, command: str, sections: Sequence[Sect
             page.append(
                 f'<img alt="{name}" src="data:image/png;base64,{base64.b64encode(image.read_bytes()).decode()}">'
             )
-        text += [table.markdown() for table in (*section.tables, *section.paper)]
-        page += [
-            *(table.html() for table in section.tables),
-            *(f"<aside>{table.html()}</aside>" for table in section.paper),
-        ]
+        for table in section.tables:
+            text += [table.markdown(), markdown_text(table.sentence)]
+            page.append(f"<div>{table.html()}</div><p>{html.escape(table.sentence)}</p>")
+        text += [table.markdown() for table in section.paper]
+        page += [f"<aside>{table.html()}</aside>" for table in section.paper]
     (folder / "report.md").write_text("\n\n".join(filter(None, text)) + "\n", encoding="utf-8")
     (folder / "report.html").write_text("\n".join(page) + "\n", encoding="utf-8")
     _write_csv(folder / "results.csv", sections)

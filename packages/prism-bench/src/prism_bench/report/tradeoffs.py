@@ -1,139 +1,154 @@
-"""Not in the paper: one run steered by its weights, against GDPO retrained at them."""
+"""Not in the paper: every row over many weightings, against policies that are retrained at each."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
-import moocore
 import numpy as np
-from matplotlib.figure import Figure as Plot
 
-from prism_bench.harness.cells import Cell
-from prism_bench.harness.profile import METHODS
-from prism_bench.harness.study import Measured, Study, Variant
+from prism_bench.harness.measured import Grid, Measured, Results, metric, over_seeds, utility
+from prism_bench.harness.methods import BASE, METHODS, SINGLE
+from prism_bench.harness.steering import Steering
+from prism_bench.harness.study import Study
+from prism_bench.harness.weightings import in_words
 from prism_bench.report.document import Section
-from prism_bench.report.drawing import DOMINANT, OTHERS, bars, favouring, steerable_methods, style_of
-from prism_infer import PrismError
-from prism_train.internal import Table, panels
+from prism_bench.report.findings import COST_HEADER, Findings, against, cost, sentence
+from prism_bench.report.front import depth, hypervolume
 
-PARETO_SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)
-
-
-def _at_weights(study: Study, variant: Variant, sets: list[str], weights: dict[str, float]) -> list[list[Cell]]:
-    """PRISM is decoded at the weights, and GDPO retrained at them."""
-    if variant.method != "gdpo":
-        return study.tests(variant, sets, weights)
-    equal = len(set(weights.values())) == 1  # the main table's run
-    return study.tests(replace(variant, settings={} if equal else {"reward_weights": weights}), sets)
+_NOTE = (
+    "Not in the paper. Utility is the mean of w·r over the weightings; a policy that cannot be steered stands at all "
+    "of them. Gain is the utility over the base model's, as a percentage of the best retrained row's. Inside front is "
+    "what some mix of the same seed's points gains on every reward at once, so 0 is best. Every run has the same "
+    "budget, and a row pays for all of its runs and any calibration."
+)
 
 
-def _title(method: str) -> str:
-    return METHODS[method][0] + ", retrained" * (method == "gdpo")
+class _Front:
+    """Every point that a task's rows have reached, seed by seed."""
+
+    def __init__(self, steering: Steering) -> None:
+        self._store, self._names = steering.study.store, steering.names
+        self._known: dict[int, np.ndarray] = {}
+        for seed in steering.study.seeds(steering.task):
+            cells = {cell.name: cell for entry in steering.entries.values() for cell in entry.points[seed]}
+            results = [result for result in map(self._store.result, cells.values()) if result]
+            self._known[seed] = self._points(
+                [r for r in results if all(f"rewards/{n}" in r["metrics"] for n in self._names)]
+            )
+        self.corner = np.concatenate(list(self._known.values())).min(0, initial=0)
+
+    def depth(self, grid: Grid) -> Measured:
+        def mean_depth(seed: int, results: Results) -> float:
+            return fmean(depth(point, self._known[seed]) for point in self._points(results))
+
+        return over_seeds(self._store, grid, mean_depth)
+
+    def volume(self, grid: Grid) -> Measured:
+        return over_seeds(self._store, grid, lambda _, results: hypervolume(self._points(results), self.corner))
+
+    def _points(self, results: Results) -> np.ndarray:
+        rows = [[result["metrics"][f"rewards/{name}"][0] for name in self._names] for result in results]
+        return np.array(rows).reshape(-1, len(self._names))
+
+
+def _rewards(steering: Steering, grid: Grid) -> dict[str, Measured]:
+    return {name: metric(steering.study.store, grid, f"rewards/{name}") for name in steering.names}
+
+
+def _single_rewards(steering: Steering) -> Findings:
+    """Whether the task has a trade-off at all."""
+    base = _rewards(steering, steering.entries[BASE].at(0))
+    changes = {
+        trained: {name: own - base[name] for name, own in _rewards(steering, steering.single(trained)).items()}
+        for trained in steering.names
+    }
+    named = {f"{name} trained on {trained}": own for trained, row in changes.items() for name, own in row.items()}
+    return Findings(
+        f"{steering.task}: what training on one reward changes",
+        ["Trained on", *steering.names],
+        [[trained, *row.values()] for trained, row in changes.items()],
+        sentence("The reward", "the base model's", named),
+    )
+
+
+def _over_weightings(steering: Steering, front: _Front) -> Findings:
+    store, entries = steering.study.store, {entry.method.title: entry for entry in steering.entries.values()}
+    utilities = {title: utility(store, entry.points, steering.weightings) for title, entry in entries.items()}
+    gains = {title: own - utilities[METHODS[BASE].title] for title, own in utilities.items()}
+    retrained = [title for title, entry in entries.items() if entry.method.steering == "retrained"]
+    reference = max(retrained, key=lambda title: np.nan_to_num(utilities[title].mean, nan=-np.inf), default=None)
+    anchor = next(title for title in (METHODS["blend"].title, reference, METHODS[BASE].title) if title in entries)
+    differences = against(anchor, utilities)
+    rows = [
+        [
+            title,
+            utilities[title],
+            differences.get(title, ""),
+            "" if reference is None or entry.method.trained == BASE else gains[title].percent_of(gains[reference]),
+            front.volume(entry.points),
+            front.depth(entry.points),
+            *([""] * 2 if entry.method.trained == BASE else cost(store, entry.paid)),
+        ]
+        for title, entry in entries.items()
+    ]
+    corner = ", ".join(f"{value:.3g}" for value in front.corner)
+    return Findings(
+        f"{steering.task}: {' : '.join(steering.names)} at {', '.join(map(in_words, steering.weightings))}. "
+        f"Hypervolume is above ({corner})",
+        ["Method", "Utility", f"Utility − {anchor}'s", "Gain %", "Hypervolume", "Inside front", *COST_HEADER],
+        rows,
+        sentence("Utility", f"{anchor}'s", differences),
+    )
+
+
+def standing(differences: Sequence[Measured]) -> str:
+    """From a row's rewards minus another's. To dominate is to be no lower on any, and higher beyond noise on one."""
+    if missing := next((own.missing for own in differences if own.missing), None):
+        return missing
+    sides, means = {own.side for own in differences}, [own.mean for own in differences]
+    if sides == {0}:
+        return "within noise"
+    if 1 in sides and min(means) >= 0:
+        return "dominates"
+    return "dominated" if -1 in sides and max(means) <= 0 else "trades off"
+
+
+def _at_equal_weights(steering: Steering, front: _Front) -> Findings:
+    """Calibrating and retraining change nothing there, so those rows are left out."""
+    middle = steering.index_of(steering.names)
+    grids = {
+        entry.method.title: entry.at(middle)
+        for entry in steering.entries.values()
+        if entry.method.is_own_run or entry.method.trained == SINGLE
+    }
+    anchor = next(title for title in (METHODS["gdpo"].title, METHODS[BASE].title) if title in grids)
+    rewards = {title: _rewards(steering, grid) for title, grid in grids.items()}
+    depths = {title: front.depth(grid) for title, grid in grids.items()}
+    differences = against(anchor, depths)
+    rows: list[list[Any]] = [
+        [
+            title,
+            *own.values(),
+            "" if title == anchor else standing([own[name] - rewards[anchor][name] for name in own]),
+            depths[title],
+            differences.get(title, ""),
+        ]
+        for title, own in rewards.items()
+    ]
+    return Findings(
+        f"{steering.task}: at equal weights",
+        ["Method", *steering.names, f"Against {anchor}", "Inside front", f"Inside front − {anchor}'s"],
+        rows,
+        sentence("The distance inside the front", f"{anchor}'s", differences),
+    )
 
 
 def steering(study: Study) -> Section:
-    gains: dict[str, dict[str, dict[str, Measured]]] = {}
-    rows = []
+    tables = []
     for task in study.profile.steered_tasks:
-        recipe = study.last_recipe(task)
-        names, first_set = list(study.recipe(task, recipe).rewards), [*study.task(task).tests][:1]
-        for method in ("gdpo", *steerable_methods(study)):
-            equal = study.tests(Variant(task, recipe, method), first_set)
-            for name in names:
-                weights = favouring(name, names)
-                favoured = _at_weights(study, Variant(task, recipe, method), first_set, weights)
-                pairs, metric = [a + b for a, b in zip(favoured, equal, strict=True)], f"rewards/{name}"
-                gain = gains.setdefault(task, {}).setdefault(method, {})[name] = study.metric(pairs, metric, [1, -1])
-                rows.append(
-                    [
-                        f"{task}: {_title(method)}: {name}",
-                        study.metric(equal, metric),
-                        study.metric(favoured, metric),
-                        gain,
-                    ]
-                )
-
-    def draw() -> Plot:
-        figure, axes = panels(max(1, len(gains)))
-        for axis, (task, methods) in zip(axes, gains.items(), strict=False):
-            for index, (method, values) in enumerate(methods.items()):
-                means, errors = bars(list(values.values()))
-                style: dict[str, Any] = style_of(method) | {"label": _title(method) if axis is axes[0] else None}
-                axis.bar(
-                    np.arange(len(means)) + 0.21 * (index - (len(methods) - 1) / 2), means, 0.2, yerr=errors, **style
-                )
-                axis.set_xticks(range(len(means)), list(values))
-            axis.set(title=task, ylabel="gain in the favoured reward")
-        figure.legend(loc="outside lower center", ncols=4, frameon=False)
-        return figure
-
-    table = Table(
-        "Each reward on its task's first test set", ["Reward", "Equal weights", "Its weight dominant", "Gain"], rows
-    )
-    note = (
-        f"Not in the paper. One reward at weight {DOMINANT} against {OTHERS} for each other, at strength 1. "
-        "GDPO is retrained at those weights, which shows how much room the reward has."
-    )
-    return Section("The gain from a dominant weight", note, [table], ("steering", draw))
-
-
-def pareto(study: Study) -> Section:
-    task = study.profile.pareto_task
-    recipe = study.last_recipe(task)
-    names, sets = list(study.recipe(task, recipe).rewards), [*study.task(task).tests][:1]
-    if len(names) != 2:
-        raise PrismError(f"pareto_task must have two rewards, and {task!r} has {len(names)}")
-    weightings = [{names[0]: share, names[1]: round(1 - share, 6)} for share in PARETO_SHARES]
-    fronts = {
-        method: [_at_weights(study, Variant(task, recipe, method), sets, weights) for weights in weightings]
-        for method in ("gdpo", *steerable_methods(study))
-    }
-    by_seed = {
-        method: [[row[0] for row in rows] for rows in zip(*front, strict=True)] for method, front in fronts.items()
-    }
-
-    def points(results: Sequence[dict[str, Any]]) -> np.ndarray:
-        return np.array([[result["metrics"][f"rewards/{name}"][0] for name in names] for result in results])
-
-    # The corner is just below the worst score in the figure, so that area which every method covers does not count.
-    seen = points([r for grid in by_seed.values() for row in grid for cell in row if (r := study.store.result(cell))])
-    corner = seen.min(0) - 0.1 * np.ptp(seen, axis=0) - 1e-9 if len(seen) else np.zeros(2)
-
-    def volume(results: Sequence[dict[str, Any]]) -> float:
-        return float(moocore.hypervolume(points(results), ref=corner, maximise=True))
-
-    def runs(row: Sequence[Cell]) -> list[Cell]:
-        return list({cell.model.name: cell.model for cell in row if isinstance(cell.model, Cell)}.values())
-
-    count = len(weightings)
-    rows = [
-        [
-            f"{METHODS[method][0]}, {len(runs(grid[0]))} run{'s' * (method == 'gdpo')}",
-            study.over_seeds(grid, volume),
-            study.over_seeds(
-                [own + other for own, other in zip(grid, by_seed["gdpo"], strict=True)],
-                lambda results: 100 * volume(results[:count]) / volume(results[count:]),
-            ),
-            study.over_seeds([runs(row) for row in grid], lambda results: sum(r["seconds"] for r in results)),
-        ]
-        for method, grid in by_seed.items()
-    ]
-    curves = {
-        m: [[study.metric(grid, f"rewards/{name}") for grid in front] for name in names] for m, front in fronts.items()
-    }
-
-    def draw() -> Plot:
-        figure, (axis,) = panels(1, width=7)
-        for method, (across, up) in curves.items():
-            (x, x_error), (y, y_error) = bars(across), bars(up)
-            axis.errorbar(
-                x, y, y_error, x_error, marker="s" if method == "gdpo" else "o", elinewidth=0.5, **style_of(method)
-            )
-        axis.set(xlabel=names[0], ylabel=names[1])
-        figure.legend(loc="outside right upper", frameon=False)
-        return figure
-
-    caption = f"Hypervolume above ({corner[0]:.3f}, {corner[1]:.3f}), a tenth of the range below the lowest scores"
-    table = Table(caption, ["Method", "Hypervolume", "% of GDPO's", "Training seconds"], rows)
-    note = f"Not in the paper. One run decoded at {names[0]} weights {PARETO_SHARES}, against GDPO retrained at each."
-    return Section("One run against five: the Pareto front", note, [table], ("pareto", draw))
+        own = Steering(study, task)
+        front = _Front(own)
+        if any(METHODS[key].trained == SINGLE or METHODS[key].steering == "retrained" for key in own.entries):
+            tables.append(_single_rewards(own))
+        tables += [_over_weightings(own, front), _at_equal_weights(own, front)]
+    return Section("Steering: one run against many", _NOTE, tables)

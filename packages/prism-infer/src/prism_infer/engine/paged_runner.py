@@ -13,7 +13,7 @@ from prism_infer.engine.blocks import BLOCK, PoolSize
 from prism_infer.engine.graphs import Capture, Graphs, Inputs, padded_size
 from prism_infer.engine.paged_cache import PagedCache
 from prism_infer.engine.ragged import Ragged, flatten
-from prism_infer.engine.runner import Runner
+from prism_infer.engine.runner import PolicyRunner
 from prism_infer.engine.torch_attention import TorchAttention
 from prism_infer.engine.work import Work
 from prism_infer.model.attention import Scoring
@@ -69,7 +69,7 @@ class _Passes:
         return self.run(inputs.tokens, inputs.scales, attention, shifts)
 
 
-class PagedRunner(Runner):
+class PagedRunner(PolicyRunner):
     cache: PagedCache
 
     def __init__(self, policy: PolicyWeights, shortcuts: Shortcuts, size: PoolSize) -> None:

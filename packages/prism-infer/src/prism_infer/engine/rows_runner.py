@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prism_infer.engine.runner import Runner
+from prism_infer.engine.runner import PolicyRunner
 from prism_infer.engine.work import Feed, Row, Work
 from prism_infer.model.blend import with_adapters
 from prism_infer.model.cohort import Cohort
@@ -39,7 +39,7 @@ class CohortCache(dict[Row, _Seat]):
         pass
 
 
-class RowsRunner(Runner):
+class RowsRunner(PolicyRunner):
     cache: CohortCache
 
     def __init__(self, policy: PolicyWeights) -> None:
@@ -53,6 +53,9 @@ class RowsRunner(Runner):
 
     def clear(self) -> None:
         self.cache = CohortCache()
+
+    def warm_up(self) -> None:
+        pass
 
     def features(self, work: Work) -> Tensor:
         starting, stepping, logits = defaultdict(list), defaultdict(list), dict[Row, Tensor]()

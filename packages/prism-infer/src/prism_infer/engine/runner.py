@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,10 +14,27 @@ from prism_infer.model.mixture import compose_branches
 from prism_infer.policy.weights import PolicyWeights
 
 
-class Runner(ABC):
-    """A subclass has the forward passes of one kind of cache."""
+class Runner(Protocol):
+    """What the engine asks for logits."""
 
-    cache: Cache
+    @property
+    def cache(self) -> Cache: ...
+
+    def logits(self, work: Work) -> Logits | None:
+        """None if the pass only read part of a prompt."""
+
+    def refresh(self, policy: PolicyWeights) -> None:
+        """Take up new offsets and adapters, and what has changed in the model's own tensors."""
+
+    def clear(self) -> None:
+        """Start from an empty `cache`."""
+
+    def warm_up(self) -> None:
+        """Do now what a later pass would have to wait for."""
+
+
+class PolicyRunner(ABC):
+    """What the runners of one policy share. A subclass has the forward passes of one kind of cache."""
 
     def __init__(self, policy: PolicyWeights) -> None:
         self._config, self._tokens = policy.config, policy.vocabulary.size
@@ -25,23 +43,11 @@ class Runner(ABC):
     def features(self, work: Work) -> Tensor:
         """Of each lane of `work.rows`, row after row, in a form that can be mixed. -> [lanes,F]."""
 
-    @abstractmethod
-    def refresh(self, policy: PolicyWeights) -> None:
-        """Take up new offsets and adapters, and what has changed in the model's own tensors."""
-
-    @abstractmethod
-    def clear(self) -> None:
-        """Start from an empty `cache`."""
-
-    def warm_up(self) -> None:  # noqa: B027
-        """Do now what a later pass would have to wait for."""
-
     def project(self, features: Tensor) -> Tensor:
         """Float32 logits."""
         return features.float()
 
     def logits(self, work: Work) -> Logits | None:
-        """None if the pass only read part of a prompt."""
         features, rows = self.features(work), work.rows
         if not rows:
             return None

@@ -5,7 +5,7 @@ import json
 import logging
 import random
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any, Self
@@ -37,6 +37,11 @@ def _as_json(value: Any) -> str:
     return repr(value) if isinstance(value, bytes | date | time | timedelta | Decimal) else type(value).__name__
 
 
+def row_bytes(row: Mapping[str, Any]) -> bytes:
+    """What a fingerprint of the data reads of a row."""
+    return json.dumps(row, sort_keys=True, default=_as_json).encode()
+
+
 class Prompts:
     """`numbers` are the usable rows, counted from 0 in the data set as it was given."""
 
@@ -66,7 +71,7 @@ class Prompts:
         overlong: dict[int, int] = {}
         digest, token_digest = hashlib.sha256(), hashlib.sha256()
         for number, row in enumerate(self.dataset):
-            digest.update(json.dumps(row, sort_keys=True, default=_as_json).encode())
+            digest.update(row_bytes(row))
             if not row["prompt"] or (isinstance(row["prompt"], str) and row["prompt"].isspace()):
                 raise PrismError(f"row {number} (counting from 0) has an empty prompt; fill or remove it")
             try:

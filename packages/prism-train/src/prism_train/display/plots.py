@@ -11,8 +11,8 @@ rcParams["text.parse_math"] = False  # reward names are users' text
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#777777")
 
 
-def panels(count: int, *, width: float = 4.2) -> tuple[Figure, Sequence[Axes]]:
-    columns = min(count, 3)
+def panels(count: int, *, width: float = 4.2, columns: int = 3) -> tuple[Figure, Sequence[Axes]]:
+    columns = min(count, columns)
     rows = -(-count // columns)
     figure = Figure(figsize=(width * columns, 3.6 * rows), dpi=120, layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]

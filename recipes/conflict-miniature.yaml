@@ -1,0 +1,25 @@
+# A miniature task of the quick benchmark, which pretrains the model and puts it in place of this one.
+# Each of its three rewards costs the other two.
+model: miniature
+output_dir: runs/conflict-miniature
+dataset: prism_bench.miniature.tasks:safety
+rewards:
+  useful: prism_bench.miniature.tasks:useful
+  chatty: prism_bench.miniature.tasks:chatty
+  brief: prism_bench.miniature.tasks:brief
+
+max_steps: 40
+prompts_per_step: 16
+num_generations: 4
+max_completion_length: 12
+gradient_accumulation_steps: 1
+lora_rank: 0
+learning_rate: 1e-3
+blend_learning_rate: 4e-3
+epsilon: 0.9  # a wide clip, which binds only PRISM's branches, lets them part further
+epsilon_high: 3.0
+lr_scheduler_type: linear
+max_batch_size: 300
+dtype: float32
+use_cpu: true
+save_steps: 1000
