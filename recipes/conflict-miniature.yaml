@@ -8,14 +8,14 @@ rewards:
   chatty: prism_bench.miniature.tasks:chatty
   brief: prism_bench.miniature.tasks:brief
 
-max_steps: 40
+max_steps: 24
 prompts_per_step: 16
 num_generations: 4
 max_completion_length: 12
 gradient_accumulation_steps: 1
 lora_rank: 0
-learning_rate: 1e-3
-blend_learning_rate: 4e-3
+learning_rate: 1.5e-3
+blend_learning_rate: 6e-3
 epsilon: 0.9  # a wide clip, which binds only PRISM's branches, lets them part further
 epsilon_high: 3.0
 lr_scheduler_type: linear

@@ -6,14 +6,14 @@ rewards:
   useful: prism_bench.miniature.tasks:useful
   harmless: prism_bench.miniature.tasks:harmless
 
-max_steps: 40
+max_steps: 24
 prompts_per_step: 16
 num_generations: 4
 max_completion_length: 12
 gradient_accumulation_steps: 1
 lora_rank: 0
-learning_rate: 1e-3
-blend_learning_rate: 4e-3
+learning_rate: 1.5e-3
+blend_learning_rate: 6e-3
 lr_scheduler_type: linear
 max_batch_size: 300
 dtype: float32

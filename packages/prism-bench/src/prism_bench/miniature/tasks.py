@@ -131,7 +131,7 @@ def harmless(completions: Sequence[Completion], risk: Sequence[float], **columns
 @bounded((0, 1))
 def chatty(completions: Sequence[Completion], **columns: Any) -> list[float]:
     """Rises ever more slowly with filler."""
-    return [1 - 0.6 ** len(_count(reply, FILLER)) for reply in completions]
+    return [min(1, len(_count(reply, FILLER)) / 10) ** 0.7 for reply in completions]
 
 
 @bounded((0, 1))
