@@ -99,11 +99,10 @@ def test_editing_a_file(project, file, added, expected):
     assert stale_after(lambda: Path(file).write_bytes(Path(file).read_bytes() + added.encode())) == expected
 
 
-def test_other_weights_are_another_model_and_a_moved_one_is_the_same(project):
+def test_other_weights_are_another_model_and_moved_data_is_the_same(project):
     assert stale_after(lambda: save_model("model", initializer_range=0.1)) == {BASE, RUN, SCORED}
-    shutil.copytree("model", "moved")
     shutil.copy("train.jsonl", "moved.jsonl")
-    assert names() == names(model="./moved", dataset="moved.jsonl")
+    assert names() == names(dataset="moved.jsonl")
 
 
 def test_settings_count_as_they_do_for_a_resumed_run(project):

@@ -48,7 +48,7 @@ class Cell:
 
     @cached_property
     def name(self) -> str:
-        """Data counts by its rows, and a local model by its files, so both may move."""
+        """Data counts by its rows, so it may move."""
         spec, models = dict(self.spec), [cell.name for cell in self.needs]
         if "data" in spec:
             spec["data"] = [spec["data"].get(key) for key in ("rows", "held_out", "part")]

@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from prism_bench.harness.cells import load_source
 from prism_bench.harness.code import code_of, own_code
 from prism_infer import PrismError
-from prism_infer.internal import exact_revision
+from prism_infer.internal import exact_revision, source_name
 from prism_rewards import RewardError
 from prism_rewards.internal import is_model_id
 from prism_train.internal import row_bytes
@@ -39,7 +39,11 @@ class Inputs:
         """A folder's files or a hub model's commit; and for an adapter, its base's too."""
 
         def compute() -> Any:
-            own = self._files(Path(name).rglob("*")) if isdir(name) else [name, exact_revision(name, revision)]
+            # The place counts too, since a run's adapter refers to its base by that.
+            own = [
+                source_name(name),
+                self._files(Path(name).rglob("*")) if isdir(name) else exact_revision(name, revision),
+            ]
             options: dict[str, Any] = {"revision": revision, **_IF_IT_IS_THERE}
             if not (adapter := cached_file(name, "adapter_config.json", **options)):
                 return own
