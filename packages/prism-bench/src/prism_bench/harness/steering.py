@@ -29,7 +29,7 @@ class Steering:
         self.study, self.task, self._recipe = study, task, study.last_recipe(task)
         self.names = study.steered_rewards(task, self._recipe)
         self.weightings = weightings_of(self.names)
-        self.test_name, self._test = next(iter(study.task(task).tests.items()))
+        self._test = next(iter(study.task(task).tests.values()))
         self.entries = {key: self._entry(METHODS[key]) for key in METHODS if key in (BASE, *study.methods(task))}
 
     def index_of(self, chosen: Sequence[str]) -> int:
@@ -61,7 +61,7 @@ class Steering:
             ends = {name: self._trained_at(SINGLE, shared_by([name], self.names)) for name in self.names}
             shares = {study.run(ends[name], seed): weight for name, weight in weights.items() if weight}
             return study.test(plain, seed, self._test, mixing=(method.steering, shares))
-        given, strength = study.decoded_at(plain, weights), None
+        given, strength = None if study.is_default(self.task, self._recipe, weights) else weights, None
         if method.steering == "calibrated" and given:
             calibration = study.calibration(plain, seed)
             if (found := study.store.result(calibration)) is None:

@@ -91,9 +91,9 @@ class Study:
 
     def trained_at(self, task: str, recipe: str, method: str, weights: Weighting) -> Variant:
         """A baseline's run at those weights. Rewards that are always on keep their share."""
-        own = self.recipe(task, recipe)
-        if is_equal(weights) and own.config.reward_weights is None:
+        if self.is_default(task, recipe, weights):
             return Variant(task, recipe, method)
+        own = self.recipe(task, recipe)
         names = list(own.rewards)
         usual = normalize_weights(own.config.reward_weights or dict.fromkeys(names, 1), names)
         fixed = {name: share for name, share in zip(names, usual, strict=True) if name not in weights}
@@ -101,10 +101,9 @@ class Study:
         kind = SINGLE if max(weights.values()) == 1 else method
         return Variant(task, recipe, kind, {"reward_weights": shares}, list(shares))
 
-    def decoded_at(self, variant: Variant, weights: Weighting) -> Weighting | None:
-        """None where they are the policy's own, so that the task's table has the same cell."""
-        is_default = is_equal(weights) and self.recipe(variant.task, variant.recipe).config.reward_weights is None
-        return None if is_default else weights
+    def is_default(self, task: str, recipe: str, weights: Weighting) -> bool:
+        """Whether the task's own table has these weights, so that its cells serve."""
+        return is_equal(weights) and self.recipe(task, recipe).config.reward_weights is None
 
     def data(self, dataset: str, args: Mapping[str, Any], prompt_column: str = "prompt") -> dict[str, Any]:
         """A built-in loader reads the data folder's subfolder of its name, if there is one."""
@@ -211,10 +210,8 @@ class Study:
         """`mixing` is "soup" or "ensemble" and each run's share, in place of the variant's own model."""
         kind, shares = mixing or (variant.method, dict[Cell, float]())
         model, peers = next(iter(shares), None) or self.model(variant, seed), list(shares)[1:]
-        data, limits = (
-            self.test_data(variant.task, variant.recipe, test),
-            test.model_dump(include={"limit", "max_prompt_length"}),
-        )
+        data = self.test_data(variant.task, variant.recipe, test)
+        limits = test.model_dump(include={"limit", "max_prompt_length"})
         spec = self._evaluation(variant, model, seed, data, steering | limits)
         if shares:
             spec[kind] = list(shares.values())

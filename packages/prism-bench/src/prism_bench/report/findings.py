@@ -19,8 +19,7 @@ class Findings(Table):
 def sentence(subject: str, standard: str, differences: Mapping[str, Measured]) -> str:
     """Such as "Avg is above GDPO's for A and B, below it for C, and within noise of it for D."."""
     estimates = {name: own.value for name, own in differences.items()}
-    known = {name: value for name, value in estimates.items() if not isinstance(value, str)}
-    known = {name: value for name, value in known.items() if value.half_width is not None}
+    known = {name: own for name, own in estimates.items() if not isinstance(own, str) and own.half_width is not None}
     if not known:
         return "There is no difference with an interval here."
     clauses: list[str] = []
