@@ -174,6 +174,10 @@ def test_tuning_uses_its_own_seeds_and_passes_over_a_rate_at_which_one_collapses
     assert configs["blend"]["blend_learning_rate"] == 2 * usual.blend_learning_rate
 
 
+def test_a_rate_that_is_listed_twice_is_one_rate(tmp_path):
+    assert not plan(quick(["tuning"], ["gdpo"], [0], learning_rate_factors=[1, 1]), Store(tmp_path), None).tuning_cells
+
+
 def test_a_steered_policy_is_tuned_for_its_utility(tmp_path):
     """The higher rate is worse at equal weights, and better at the others."""
     profile, store = quick(["table3"], ["blend"], [0], learning_rate_factors=[1, 2]), Store(tmp_path)

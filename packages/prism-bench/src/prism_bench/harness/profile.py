@@ -109,7 +109,7 @@ class Profile(_Strict):
 
     @property
     def tunes(self) -> bool:
-        return len(self.learning_rate_factors) > 1
+        return len(set(self.learning_rate_factors)) > 1
 
 
 def _check_known(kind: str, names: Iterable[str], known: Collection[str]) -> None:
