@@ -4,10 +4,11 @@ import json
 
 import numpy as np
 import pytest
+import yaml
 
 from prism_bench.benchmark import plan, select
 from prism_bench.harness.measured import Measured
-from prism_bench.harness.profile import load_profile
+from prism_bench.harness.profile import built_in, load_profile
 from prism_bench.harness.steering import Steering
 from prism_bench.harness.store import Store, with_needs
 from prism_bench.harness.study import Study
@@ -196,6 +197,15 @@ def test_a_steered_policy_is_tuned_for_its_utility(tmp_path):
 def test_a_bad_selection_is_named(methods, seeds, message):
     with pytest.raises(PrismError, match=message):
         select(load_profile("quick"), None, methods, seeds)
+
+
+def test_figure_3_leaves_a_blend_out_where_there_is_one_reward(tmp_path):
+    recipe = yaml.safe_load(built_in("recipes", "tools-miniature").read_bytes())
+    (tmp_path / "one.yaml").write_text(yaml.safe_dump(recipe | {"rewards": {"format": "tool_format"}}))
+    profile = quick(["figure3"], ["gdpo", "blend"], [0])
+    profile.tasks["tools"].recipes[:] = [str(tmp_path / "one.yaml")]
+    [section] = build_sections(Study(profile, Store(tmp_path)))
+    assert [row[0] for row in section.tables[0].rows] == ["GDPO, format"]
 
 
 def test_figures_3_and_5_divide_as_the_paper_does(tmp_path):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from prism_bench.harness.cells import Cell
 from prism_bench.harness.measured import Grid
 from prism_bench.harness.methods import BASE, METHODS, SINGLE, Method
-from prism_bench.harness.study import Study, Variant
+from prism_bench.harness.study import Study
+from prism_bench.harness.tasks import Variant
 from prism_bench.harness.weightings import Weighting, shared_by, weightings_of
 
 

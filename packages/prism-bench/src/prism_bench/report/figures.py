@@ -8,7 +8,8 @@ from matplotlib.figure import Figure as Plot
 
 from prism_bench.harness.measured import Measured, metric
 from prism_bench.harness.methods import BASE, METHODS
-from prism_bench.harness.study import Study, Variant
+from prism_bench.harness.study import Study
+from prism_bench.harness.tasks import Variant
 from prism_bench.report.document import Section
 from prism_bench.report.drawing import bars, colour_of
 from prism_bench.report.findings import Findings, sentence
@@ -78,7 +79,9 @@ def alignment_tax(study: Study) -> Section:
         for (method, count), values in measured.items()
     ]
     taxes = {
-        METHODS[key].title: measured[key, len(names)][0] - measured[key, least][0] for key, least in fewest.items()
+        METHODS[key].title: measured[key, len(names)][0] - measured[key, least][0]
+        for key, least in fewest.items()
+        if least <= len(names)
     }
     table = Findings(
         f"Means of the test sets. Seeds: {', '.join(map(str, seeds))}",

@@ -5,7 +5,8 @@ from typing import Any
 
 from prism_bench.harness.measured import Grid, metric
 from prism_bench.harness.methods import BASE, METHODS
-from prism_bench.harness.study import Study, Variant
+from prism_bench.harness.study import Study
+from prism_bench.harness.tasks import Variant
 from prism_bench.report.document import Section, paper_tables
 from prism_bench.report.findings import COST_HEADER, Findings, against, cost, sentence
 

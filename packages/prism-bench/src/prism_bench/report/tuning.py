@@ -1,7 +1,8 @@
 """What each kind of run scored on the validation rows at each learning rate."""
 
 from prism_bench.harness.methods import BASE, METHODS, title_of
-from prism_bench.harness.study import Study, Variant
+from prism_bench.harness.study import Study
+from prism_bench.harness.tasks import Variant
 from prism_bench.report.document import Section
 from prism_bench.report.findings import Findings, sentence
 
