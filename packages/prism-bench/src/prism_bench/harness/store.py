@@ -116,7 +116,7 @@ class Store:
         if not pending:
             return
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload([__name__, "transformers.models.llama.modeling_llama"])
+        context.set_forkserver_preload([__name__, "prism_bench.harness.preload"])
         running: dict[Any, _Running] = {}
         unfinished = {cell.name for cell in pending}
         with progress_bar(show=True) as bar:
