@@ -5,7 +5,7 @@ dataset: prism_bench.miniature.tasks:tools
 rewards:
   correctness: tool_correctness
   format: tool_format
-  length: {use: tool_length, max_words: 16}
+  length: {use: tool_length, max_words: 9}
 
 max_steps: 16
 prompts_per_step: 16
