@@ -17,6 +17,7 @@ prompts_per_step: 4
 num_generations: 4
 temperature: 0.8
 learning_rate: 3e-4
+blend_learning_rate: 3e-4  # at the default, replies at the ends of the trade-off broke down
 lora_rank: 8
 gradient_accumulation_steps: 1
 dtype: float32

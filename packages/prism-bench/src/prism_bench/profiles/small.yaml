@@ -13,11 +13,13 @@ tasks:
   demo:
     title: "The demo: brief or thorough"
     recipes: [demo-cpu]
+    rate_factors: {grpo-sum: 2.5, grpo-product: 2.5, gdpo: 1, gd2po: 5, prism: 2.5, blend: 2.5, single: 2.5}
     tests:
       held-out topics: {dataset: "prism_bench.demo_task:demo_prompts", args: {split: test, limit: 64}}
   alpaca:
     title: "Alpaca: relevant, positive or brief"
     recipes: [alpaca-cpu]
+    rate_factors: {grpo-sum: 5, grpo-product: 5, gdpo: 2.5, gd2po: 5, prism: 5, blend: 2.5, single: 5}
     measure: prism_bench.alpaca_task:measure
     tests:
       Alpaca: {dataset: "prism_bench.tasks:alpaca", args: {split: test}, limit: 64, max_prompt_length: 48}
