@@ -14,7 +14,6 @@ temperature: 0.8
 learning_rate: 3e-4
 lora_rank: 8
 gradient_accumulation_steps: 1
-dtype: float32
 save_steps: 4
 
 # As in the demo. With one update a step, the clip binds only PRISM's branches, and only a blend draws weights.
