@@ -137,6 +137,16 @@ def test_the_steering_table(tmp_path):
     assert [row[3] for row in equal.rows] == ["dominated", "", "within noise", "dominated"]
 
 
+def test_steering_takes_the_first_of_a_tasks_seeds_but_all_that_the_command_gives(tmp_path):
+    def planned(table, seeds):
+        cells = plan(quick([table], ["blend"], seeds, steered_tasks=["conflict"]), Store(tmp_path), None).cells
+        return sorted({cell.spec["sampling"]["seed"] for cell in cells})
+
+    task = load_profile("quick").tasks["conflict"]
+    assert planned("steering", None) == task.seeds[: task.steering_seeds] != task.seeds
+    assert planned("conflict", None) == planned("steering", task.seeds) == task.seeds
+
+
 def test_calibration_reads_validation_rows_and_sets_the_strength_of_each_seed(tmp_path):
     profile, store = quick(["steering"], ["prism-calibrated"], [0, 1]), Store(tmp_path)
     for cell in plan(profile, store, None).cells:

@@ -28,7 +28,8 @@ def select(
     """What is given holds for every task."""
     chosen = {name: list(dict.fromkeys(given)) for name, given in (("methods", methods), ("seeds", seeds)) if given}
     fields: dict[str, Any] = profile.model_dump() | chosen | {"tables": list(tables or profile.tables)}
-    fields["tasks"] = {name: task | dict.fromkeys(chosen) for name, task in fields["tasks"].items()}
+    overruled = dict.fromkeys([*chosen, "steering_seeds"] if seeds else chosen)
+    fields["tasks"] = {name: task | overruled for name, task in fields["tasks"].items()}
     with blame("cannot run that selection"):
         return Profile.model_validate(fields)
 

@@ -37,6 +37,7 @@ class Task(_Strict):
     table_rewards: those that the task's table and its ablations train on. By default all of the recipe's.
     reward_metrics: the metric that stands for a reward in Figures 3 and 5. By default the reward itself.
     methods, seeds: in place of the profile's.
+    steering_seeds: how many of the seeds the steering tables use, which cost more runs. By default all.
     tuned: false for a task that keeps its recipe's rates.
     rate_factors: where the profile does not tune, what an earlier tuning chose for each kind of run.
     """
@@ -53,6 +54,7 @@ class Task(_Strict):
     reward_metrics: dict[str, str] = {}
     methods: list[str] | None = None
     seeds: list[int] | None = None
+    steering_seeds: int | None = Field(None, ge=1)
     tuned: bool = True
     rate_factors: dict[str, PositiveFloat] = {}
 

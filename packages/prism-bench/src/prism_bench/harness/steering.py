@@ -28,6 +28,7 @@ class Steering:
 
     def __init__(self, study: Study, task: str) -> None:
         self.study, self.task, self._recipe = study, task, study.last_recipe(task)
+        self.seeds = study.seeds(task)[: study.task(task).steering_seeds]
         self.names = study.steered_rewards(task, self._recipe)
         self.weightings = weightings_of(self.names)
         self._test = next(iter(study.task(task).tests.values()))
@@ -40,11 +41,11 @@ class Steering:
     def single(self, name: str) -> Grid:
         """The run on that reward alone."""
         variant = self._trained_at(SINGLE, shared_by([name], self.names))
-        return {seed: [self.study.test(variant, seed, self._test)] for seed in self.study.seeds(self.task)}
+        return {seed: [self.study.test(variant, seed, self._test)] for seed in self.seeds}
 
     def _entry(self, method: Method) -> Entry:
         study, points, paid = self.study, {}, {}
-        for seed in study.seeds(self.task):
+        for seed in self.seeds:
             points[seed] = [self._point(method, weights, seed) for weights in self.weightings]
             runs = {run.name: run for cell in points[seed] for run in cell.needs if run.kind == "train"}
             paid[seed] = list(runs.values())

@@ -29,7 +29,7 @@ class _Front:
     def __init__(self, steering: Steering) -> None:
         self._store, self._names = steering.study.store, steering.names
         self._known: dict[int, np.ndarray] = {}
-        for seed in steering.study.seeds(steering.task):
+        for seed in steering.seeds:
             cells = {cell.name: cell for entry in steering.entries.values() for cell in entry.points[seed]}
             results = [result for result in map(self._store.result, cells.values()) if result]
             self._known[seed] = self._points(
@@ -94,7 +94,7 @@ def _over_weightings(steering: Steering, front: _Front) -> Findings:
     corner = ", ".join(f"{value:.3g}" for value in front.corner)
     return Findings(
         f"{steering.task}: {' : '.join(steering.names)} at {', '.join(map(in_words, steering.weightings))}. "
-        f"Hypervolume is above ({corner})",
+        f"Hypervolume is above ({corner}). Seeds: {', '.join(map(str, steering.seeds))}",
         ["Method", "Utility", f"Utility − {anchor}'s", "Gain %", "Hypervolume", "Inside front", *COST_HEADER],
         rows,
         sentence("Utility", f"{anchor}'s", differences),
