@@ -10,7 +10,7 @@ from prism_bench.benchmark import plan, select
 from prism_bench.harness.measured import Measured
 from prism_bench.harness.profile import built_in, load_profile
 from prism_bench.harness.steering import Steering
-from prism_bench.harness.store import Store, with_needs
+from prism_bench.harness.store import Store, error_in, with_needs
 from prism_bench.harness.study import Study
 from prism_bench.harness.weightings import weightings_of
 from prism_bench.report.findings import sentence
@@ -70,6 +70,16 @@ def test_the_sentence_sorts_rows_by_their_intervals():
     assert sentence("Avg", "X's", rows) == "Avg is above X's for A and D; below it for C; within noise of it for B."
     assert "not of training" in sentence("Avg", "X's", {"A": Measured({0: 1}, row_error=0.1, rows=9)})
     assert sentence("Avg", "X's", {"A": seeded(1)}) == "There is no difference with an interval here."
+
+
+def test_a_failure_is_named_by_the_first_rank_to_fail_and_not_by_the_launcher():
+    log = (
+        "[rank1]: Traceback (most recent call last):\n[rank1]:   File 'x'\n[rank1]: KeyError: 'answer'\n"
+        "[rank0]: Traceback (most recent call last):\n[rank0]: RuntimeError: Connection closed\n"
+        "ChildFailedError:\n======"
+    )
+    assert error_in(log) == "KeyError: 'answer'"
+    assert error_in("Traceback (most recent call last):\nValueError: no rows") == "ValueError: no rows"
 
 
 def test_standing():

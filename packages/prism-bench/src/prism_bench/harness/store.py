@@ -4,6 +4,7 @@ import gc
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -63,6 +64,13 @@ def _work(folder: Path, threads: int, launcher: Sequence[str], gpu: str | None) 
     torch.set_num_threads(threads)
     gc.freeze()  # or collecting would copy every page that was forked
     cells.compute(folder)
+
+
+def error_in(log: str) -> str:
+    """Its last line, or that of the rank that failed first, since a launcher ends the log with a report of its own."""
+    if first := re.search(r"\[rank\d+\]: (?=Traceback)", log):
+        return log.rpartition(first[0])[2].partition("\n")[0]
+    return log.splitlines()[-1]
 
 
 def with_needs(wanted: Iterable[Cell]) -> list[Cell]:
@@ -174,6 +182,6 @@ class Store:
                 shutil.rmtree(checkpoints)
         else:
             self._failed.add(cell.name)
-            lines = (self.folder(cell) / "log.txt").read_text(errors="replace").strip().splitlines()
-            cause = lines[-1][:300] if exit_code == 1 and lines else f"exit code {exit_code}"
+            log = (self.folder(cell) / "log.txt").read_text(errors="replace").strip()
+            cause = error_in(log)[:300] if exit_code == 1 and log else f"exit code {exit_code}"
             write_atomically(self.folder(cell) / "error.txt", f"{cell.label} (cells/{cell.name}/log.txt): {cause}")
