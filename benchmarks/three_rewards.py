@@ -17,10 +17,10 @@ from prism_train.settings.recipe import read_recipe
 
 
 def main(out: Path) -> None:
-    recipe = read_recipe(built_in("recipes", "safety-miniature"), [])
+    recipe = read_recipe(built_in("recipes", "conflict-miniature"), [])
     model = pretrain(out, **load_profile("quick").miniature)
-    config = dataclasses.replace(recipe.config, output_dir=str(out / "run"), update="frontier", max_steps=300)
-    Trainer(model, {**recipe.rewards, "chatty": "prism_bench.miniature.tasks:chatty"}, safety(), config).train()
+    config = dataclasses.replace(recipe.config, output_dir=str(out / "run"), update="frontier", max_steps=100)
+    Trainer(model, recipe.rewards, safety(), config).train()
 
 
 if __name__ == "__main__":
